@@ -1,0 +1,111 @@
+"""What the head asks of a scheduler. A backend knows nothing of tasks or workflows."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from hpcflow.errors import HpcflowError, InputError, Problem, did_you_mean
+from hpcflow.site.model import Site
+from hpcflow.site.shape import Shape
+
+# A backend sets these for each runner that it starts.
+JOB_INDEX = "HPCFLOW_JOB_INDEX"  # its job's place in the array, from 0
+JOB_ID = "HPCFLOW_JOB_ID"  # the id that `submit` gives for its job
+NODE = "HPCFLOW_NODE"  # the scheduler's name for its node; optional
+JOB_END = "HPCFLOW_JOB_END"  # when the job will be ended, in seconds since 1970; optional
+
+JobKey = tuple[str, int]  # an array's token, and a place in that array
+
+
+class JobArray(Struct, kw_only=True):
+    """Equal jobs, each of which runs `command`."""
+
+    token: str  # unique, and made of letters, digits and "-": fit to be the jobs' name
+    count: int
+    shape: Shape
+    runners: int = 1  # above 1, each job takes this many nodes and runs `command` on each
+    time: float = 0  # zero leaves it to the scheduler
+    command: tuple[str, ...]
+    env: Mapping[str, str]
+    folder: str  # private. Jobs start here, and append what they print to a file named `<token>*.out`
+    avoid: tuple[str, ...] = ()  # nodes
+
+
+class Refused(Struct):
+    # "limit": too many jobs for now. "array_size": too long an array. "busy": try again later.
+    # "unclear": the jobs may exist. "never": no use in trying again.
+    kind: Literal["limit", "array_size", "busy", "unclear", "never"]
+    message: str  # the scheduler's own words
+
+
+class Listed(Struct, frozen=True):
+    """A job that has not ended. "unsure" means that the backend cannot see it from here."""
+
+    id: str
+    state: Literal["pending", "running", "unsure"]
+    reason: str = ""  # why it is pending
+    hopeless: bool = False  # for that reason it will never start
+
+
+class Queue(Struct):
+    jobs: dict[JobKey, Listed]  # a job that is not here is absent
+    others: int = 0  # the user's other jobs
+
+
+class SchedulerError(HpcflowError):
+    """The scheduler gave no answer. That says nothing about any job."""
+
+
+class Backend(ABC):
+    """The class `hpcflow_<name>.Backend`. Every call returns in bounded time."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+    @abstractmethod
+    def submit(self, array: JobArray) -> list[str] | Refused:
+        """Start or queue the jobs, and return their ids in order."""
+
+    @abstractmethod
+    def poll(self, prefix: str, known: Mapping[JobKey, str]) -> Queue:
+        """List the jobs whose token starts with `prefix`, or raise SchedulerError.
+
+        `known` has the ids that the head knows, for a scheduler that cannot search by name.
+        """
+
+    @abstractmethod
+    def cancel(self, ids: Collection[str], pending_only: bool = False) -> None:
+        """End jobs with SIGTERM, or raise SchedulerError. Safe to repeat, and on jobs that have ended."""
+
+    def survey(self) -> Site:
+        """The site, with what it leaves open filled in by asking the cluster. Called once a run."""
+        return self.site
+
+    def preview(self, array: JobArray) -> str:
+        """What `submit` would do, for `--dry-run`."""
+        import shlex
+
+        return shlex.join(array.command)
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the backend holds in this process."""
+
+
+def open_backend(site: Site) -> Backend:
+    module_name = f"hpcflow_{site.backend}"
+    try:
+        backend: Backend = importlib.import_module(module_name).Backend(site)
+    except ModuleNotFoundError as error:
+        if error.name != module_name:
+            raise
+        import pkgutil
+
+        known = [m.name[8:] for m in pkgutil.iter_modules() if m.name.startswith("hpcflow_")]
+        fix = did_you_mean(site.backend, known, f"Choose one of: {', '.join(known)}.")
+        raise InputError(Problem(f"there is no backend named {site.backend!r}.", fix)) from None
+    return backend

@@ -1,0 +1,1 @@
+"""The model that every front end builds and the engine runs."""

@@ -1,0 +1,98 @@
+"""What a task's entry function is given, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from hpcflow.graph.model import Group
+from hpcflow.graph.resources import Resources
+from hpcflow.graph.values import Delivered, Key, Value
+
+STDOUT = "out.stdout"
+STDERR = "out.stderr"
+
+Reason = Literal[
+    "ok",
+    "error",  # a non-zero exit code, or an exception
+    "killed",  # SIGKILL
+    "interrupted",  # SIGINT or SIGTERM
+    "signal",  # any other signal
+    "time",  # its time limit, or SIGXCPU
+    "memory",  # out of memory
+    "setup",  # it could not be started
+    "input",  # a producer's file has gone
+    "disk",  # the disk or the quota is full
+    "lost",  # its job ended under it
+    "cancelled",
+]
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How an attempt ended."""
+
+    reason: Reason = "ok"
+    exit_code: int | None = None  # 128 + n after signal n
+    error: str = ""  # for the user: the cause, or a traceback of their own frames
+    # A rule of the workflow, which comes before the engine's retries: "skip" prunes the task and
+    # its consumers, "restart" runs it again in the same folder, "fail" forbids a retry.
+    then: Literal["", "skip", "restart", "fail"] = ""
+
+
+class Context(Protocol):
+    """One attempt, as its entry function sees it.
+
+    An entry returns an `Outcome`, or None for success. If it raises `HpcflowError`, the task fails
+    with that message. What it prints lands in STDOUT and STDERR in its folder.
+    """
+
+    root: str  # the instance, absolute
+    group: Group
+    replica: int
+    name: str
+    folder: str  # absolute. It may not exist before `enter`
+    resources: Resources  # the group's, after the site's rules and any retry
+    attempt: int  # from 1
+    restarts: int  # how many attempts ended with "restart"
+    in_place: bool  # this attempt is such a restart, and finds the folder as it was left
+    environ: Mapping[str, str]  # the launch environment, as the job sees it
+    skipped: Collection[str]  # the names of its producer tasks that did not succeed
+    # The values that it needs or has waited for, and all that those hold promises of. Keys are in
+    # order of arrival; among keys first watched together, that order is the same in a replay.
+    values: Mapping[Key, Delivered]
+
+    def enter(self) -> None:
+        """Make the task's folder and change into it. Until then the working directory is unspecified."""
+
+    def run(self, argv: Sequence[str], env: Mapping[str, str]) -> Outcome:
+        """Run a program in the task's folder, with its ranks, image and limits, and no shell.
+
+        Its streams replace STDOUT and STDERR. A bare `argv[0]` is looked up on the PATH of `env`.
+        """
+
+    def output(self, name: str, value: Value) -> None:
+        """Set an output. Its consumers go ahead at once."""
+
+    def create(self, groups: Iterable[Group]) -> None:
+        """Add children to the graph. Their producers must exist, or come in the same call.
+
+        In a replay, a child with a known name and fingerprint is left as it is.
+        """
+
+    def watch(self, keys: Iterable[Key]) -> None:
+        """Ask for values ahead of need. They arrive in batches, during later waits."""
+
+    def wait(self, keys: Collection[Key], timeout: float | None = None) -> list[Key]:
+        """Lend the slot until one of `keys` is in `values`, and return all keys that arrived meanwhile.
+
+        With no `keys`, any watched value will do. A wait without a timeout may end in the task being
+        stopped and replayed later.
+        """
+
+    def cancel(self, name: str) -> None:
+        """Cancel a group and its descendants. That does not count against the run."""
+
+    def tolerate(self, names: Iterable[str]) -> None:
+        """Accept that these groups failed: the run can succeed, and `resume` leaves them be."""

@@ -1,0 +1,78 @@
+"""What the engine asks of a front end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from hpcflow.graph.model import Group
+from hpcflow.graph.values import Delivered, Key
+
+
+class Request(Struct, kw_only=True, omit_defaults=True):
+    """A workflow and its options, as the user gave them."""
+
+    source: str
+    cwd: str  # what relative paths here are relative to
+    inputs: tuple[str, ...] = ()  # -i
+    data: tuple[str, ...] = ()  # -d
+    variable_files: tuple[str, ...] = ()  # -a
+    platform: str = ""  # -p
+    manifest: str = ""
+    dependencies: tuple[str, ...] = ()  # -s
+    settings: dict[str, str] = {}  # --set
+
+
+class Workflow(Protocol):
+    """A loaded and valid workflow. Loading needs no input files and no installed programs."""
+
+    name: str
+    warnings: Sequence[str]
+
+    def outline(self) -> Sequence[Group]:
+        """The groups known before the run, to look at: their payloads may be empty."""
+
+    def plan(self) -> Mapping[str, object]:
+        """What `plan --json` prints."""
+
+    def check(self) -> None:
+        """Raise InputError if an input file or a program is missing."""
+
+    def install(self, root: str) -> Sequence[Group]:
+        """Copy into the instance all that the run needs, and return the groups that it starts with."""
+
+
+class Progress(Protocol):
+    """A run's state, read-only."""
+
+    def specs(self) -> Iterator[Group]:
+        """Every group, in order of creation."""
+
+    def states_of(self, name: str) -> bytes:
+        """The `TaskState` of each replica of a group."""
+
+    def value(self, key: Key) -> Delivered | None:
+        """An output, or None if it may yet come."""
+
+
+class Conclusion(Struct):
+    text: str = ""  # the results, for stdout
+    error: str = ""  # why the run has failed although no task did
+
+
+class FrontEnd(Protocol):
+    """The module `hpcflow.<name>.front_end`."""
+
+    def load(self, request: Request) -> Workflow:
+        """Raise InputError, with every problem at once, if the workflow is not valid."""
+
+    def observe(self, root: str, progress: Progress) -> None:
+        """Called every few seconds while tasks end, in the head's process. Must be quick."""
+
+    def conclude(self, root: str, progress: Progress, succeeded: bool) -> Conclusion:
+        """Called once no task is left to run."""
+
+    def describe(self, root: str, group: Group, replica: int) -> Mapping[str, str]:
+        """A task's command or function under "run", and then its parameters. Runs no user code."""

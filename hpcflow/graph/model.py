@@ -1,0 +1,83 @@
+"""Groups of tasks, and the needs that join them."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from hpcflow.graph.resources import Resources
+
+MAX_TASKS = 20_000_000
+NULL = Raw(b"null")
+
+
+class TaskState(IntEnum):
+    WAITING = 0  # for its producers
+    READY = 1
+    PUBLISHED = 2  # in a parcel
+    RUNNING = 3
+    DONE = 4
+    FAILED = 5
+    SKIPPED = 6  # pruned by a rule of the workflow
+    CANCELLED = 7  # stopped, or a producer failed
+
+    @property
+    def label(self) -> str:
+        """The state as users see it."""
+        return "queued" if self in (TaskState.READY, TaskState.PUBLISHED) else self.name.lower()
+
+
+class Need(Struct, frozen=True, omit_defaults=True, gc=False):
+    """An edge, kept by its consumer. By default the whole producer must have ended.
+
+    A failed producer cancels the consumer, and a skipped one skips it. Replicated producers that
+    are needed whole skip it only if every replica of all of them was skipped.
+    """
+
+    producer: str  # a group's name
+    each: bool = False  # replica i needs only replica i
+    output: str = ""  # needs only this value of a single task, from the moment that it is set
+    tolerant: bool = False  # run even if the producer fails or is skipped
+    files: tuple[str, ...] = ()  # those of the producer's `products` that must be seen whole first
+    control: bool = False  # orders the two without passing data
+
+
+class Group(Struct, omit_defaults=True, gc=False):
+    """The replicas of one component, or a single task.
+
+    A task is one call of `entry` with a `Context`, in a warm worker process.
+    """
+
+    name: str  # unique in the run
+    entry: str  # "module:function"
+    payload: Raw = NULL  # JSON that only the front end understands
+    folder: str = ""  # relative to the instance, and never inside another task's folder
+    replicas: int | None = None  # if set, a replica's number follows `name` and `folder`
+    needs: tuple[Need, ...] = ()
+    resources: Resources = Resources()
+    products: tuple[str, ...] = ()  # paths in the folder that consumers read; "." is the folder
+    fingerprint: str = ""  # of command, code and inputs; never of resources
+    kind: str = ""  # groups of one kind are expected to take similar times
+    cap: int = 0  # the most tasks of this kind that may run at once
+    # "stop" ends the run; "continue" finishes independent work; "contain" cancels the groups of
+    # the same `scope`, and the failure does not count against the run.
+    on_failure: Literal["stop", "continue", "contain"] = "continue"
+    scope: str = ""
+    spawns: bool = False  # the work is in `Context.run`, so ranks and image apply there, not to `entry`
+    grows: bool = False  # may create groups
+    shares_folder: bool = False  # earlier contents of the folder are never set aside
+    relays: bool = False  # what `entry` prints also goes to the head's console
+    hidden: bool = False  # machinery: neither listed nor counted, unless it fails
+    origin: str = ""  # "file:line" of its definition
+
+    @property
+    def count(self) -> int:
+        return 1 if self.replicas is None else self.replicas
+
+    def task_name(self, replica: int) -> str:
+        return self.name if self.replicas is None else f"{self.name}{replica}"
+
+    def task_folder(self, replica: int) -> str:
+        return self.folder if self.replicas is None else f"{self.folder}{replica}"

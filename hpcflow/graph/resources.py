@@ -1,0 +1,44 @@
+"""What a task needs in order to run."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from hpcflow.units import parse_size, parse_time
+
+
+class Resources(
+    Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True, cache_hash=True
+):
+    """What one task asks for. Zero or empty means that it does not say."""
+
+    cpus: int = 1  # for each rank
+    memory: int | str = 0  # on each node: bytes, or text like "8G"
+    gpus: int = 0  # on each node
+    time: float | str = 0  # the time limit: seconds, or text like "30m"
+    ranks: int = 1
+    nodes: int = 0
+    profile: str = ""  # a profile of the site file
+    image: str = ""
+    local: bool = False  # run beside the head, not on the backend
+    retries: int | None = None  # after the program's own failure; None follows --retries
+
+    def __post_init__(self) -> None:
+        if min(self.cpus, self.ranks) < 1:
+            raise ValueError("cpus and ranks must be at least 1")
+        if min(self.memory_bytes, self.seconds, self.gpus, self.nodes, self.retries or 0) < 0:
+            raise ValueError("memory, time, gpus, nodes and retries cannot be negative")
+        if self.nodes > self.ranks:
+            raise ValueError(f"{self.ranks} ranks cannot fill {self.nodes} nodes")
+
+    @property
+    def memory_bytes(self) -> int:
+        return parse_size(self.memory) if isinstance(self.memory, str) else self.memory
+
+    @property
+    def seconds(self) -> float:
+        return parse_time(self.time) if isinstance(self.time, str) else self.time
+
+    @property
+    def cores(self) -> int:
+        return self.cpus * self.ranks

@@ -1,0 +1,1 @@
+"""Deciding: a pure core, and the thin loop that does its I/O."""

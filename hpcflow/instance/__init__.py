@@ -1,0 +1,1 @@
+"""The directory of one run, and its formats."""

@@ -1,0 +1,46 @@
+"""The few ways in which files are written and awaited on a shared filesystem."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Iterable
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+def write_whole(path: str, chunks: Iterable[bytes | memoryview], mode: int = 0o644) -> None:
+    """Make a file appear whole or not at all."""
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{name[:100]}.{os.urandom(4).hex()}")
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.writelines(chunks)
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def await_file(path: str, size: int, patience: float) -> bool:
+    """Wait until this host sees at least `size` bytes of what another host wrote."""
+    deadline, pause = time.monotonic() + patience, 0.01
+    while True:
+        try:
+            # NFS checks its cached size at open(), not at stat().
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            seen = os.fstat(descriptor).st_size
+            os.close(descriptor)
+            if seen >= size:
+                return True
+        except FileNotFoundError:
+            # NFS remembers "not found" until the folder is read again.
+            with contextlib.suppress(OSError):
+                os.listdir(os.path.dirname(path))
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 2, 1)

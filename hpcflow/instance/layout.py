@@ -1,0 +1,28 @@
+"""Where things are in an instance."""
+
+from __future__ import annotations
+
+PRIVATE = ".hpcflow"
+
+
+class Layout:
+    """All but `root` and `attempts` are inside one folder that only the owner can enter."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.attempts = f"{root}/attempts"  # the folders of earlier attempts
+        self.private = private = f"{root}/{PRIVATE}"
+        self.manifest = f"{private}/manifest.json"
+        self.environment = f"{private}/environment.json"
+        self.snapshot = f"{private}/snapshot.json"
+        self.workflow = f"{private}/workflow"  # the front end's own
+        self.heads = f"{private}/heads"
+        self.runners = f"{private}/runners"
+        self.inboxes = f"{private}/inboxes"
+        self.parcels = f"{private}/parcels"
+        self.jobs = f"{private}/jobs"
+        self.blobs = f"{private}/blobs"
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        return self.workflow, self.heads, self.runners, self.inboxes, self.parcels, self.jobs, self.blobs

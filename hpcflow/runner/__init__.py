@@ -1,0 +1,1 @@
+"""Doing: the small process inside a job, and its workers."""

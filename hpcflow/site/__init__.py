@@ -1,0 +1,1 @@
+"""Site files: what one cluster offers and allows."""
