@@ -9,7 +9,7 @@ import yaml
 from hpcflow.errors import InputError, Problem
 
 MAX_BYTES = 64 << 20
-MAX_DEPTH = 100
+MAX_DEPTH = 64
 MAX_ALIASED_VALUES = 5_000_000  # the values that aliases stand for, were they written out
 MAX_ALIASED_CHARACTERS = 256 << 20
 
@@ -186,7 +186,7 @@ class _Builder:
         if not event.implicit[0]:
             return text
         if text not in self.plain:
-            tag = self.parser.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+            tag = self.parser.resolve(yaml.ScalarNode, text, (True, False))
             self.plain[text] = text if self.times_as_text and ":" in text else self.construct(tag, text, line)
         return self.plain[text]
 
@@ -218,7 +218,7 @@ class _Builder:
         else:
             parent.key = _NO_KEY
             if key is _MERGE:
-                sources = value if isinstance(value, Seq) else [value]
+                sources: list[Any] = value if isinstance(value, Seq) else [value]
                 if not all(isinstance(source, Map) for source in sources):
                     raise self.refuse(line, "'<<' can merge only mappings.", "Write it as '<<: *anchor'.")
                 parent.merged[:0] = sources
