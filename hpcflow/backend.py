@@ -18,6 +18,7 @@ JOB_INDEX = "HPCFLOW_JOB_INDEX"  # its job's place in the array, from 0
 JOB_ID = "HPCFLOW_JOB_ID"  # the id that `submit` gives for its job
 NODE = "HPCFLOW_NODE"  # the scheduler's name for its node; optional
 JOB_END = "HPCFLOW_JOB_END"  # when the job will be ended, in seconds since 1970; optional
+BELL = "HPCFLOW_BELL"  # "read,write": descriptors of pipes from and to the head; optional
 
 JobKey = tuple[str, int]  # an array's token, and a place in that array
 
@@ -91,6 +92,17 @@ class Backend(ABC):
         import shlex
 
         return shlex.join(array.command)
+
+    def bells(self) -> Collection[int]:
+        """Pipes that become readable when a runner on this host has written markers."""
+        return ()
+
+    def answer_bell(self, bell: int) -> bool:
+        """Empty one of those pipes. False if its runner has ended."""
+        return False
+
+    def ring(self) -> None:  # noqa: B027
+        """Wake the runners on this host: there is a parcel or a message."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds in this process."""

@@ -59,12 +59,14 @@ class Context(Protocol):
     in_place: bool  # this attempt is such a restart, and finds the folder as it was left
     environ: Mapping[str, str]  # the launch environment, as the job sees it
     skipped: Collection[str]  # the names of its producer tasks that did not succeed
-    # The values that it needs or has waited for, and all that those hold promises of. Keys are in
-    # order of arrival; among keys first watched together, that order is the same in a replay.
+    # The values that it needs or has waited for, and all that those hold promises of.
     values: Mapping[Key, Delivered]
 
     def enter(self) -> None:
         """Make the task's folder and change into it. Until then the working directory is unspecified."""
+
+    def checkpoint(self) -> str:
+        """Make a folder that survives the task's attempts. Programs find its path in $HPCFLOW_CHECKPOINT."""
 
     def run(self, argv: Sequence[str], env: Mapping[str, str]) -> Outcome:
         """Run a program in the task's folder, with its ranks, image and limits, and no shell.
@@ -87,8 +89,9 @@ class Context(Protocol):
     def wait(self, keys: Collection[Key], timeout: float | None = None) -> list[Key]:
         """Lend the slot until one of `keys` is in `values`, and return all keys that arrived meanwhile.
 
-        With no `keys`, any watched value will do. A wait without a timeout may end in the task being
-        stopped and replayed later.
+        With no `keys`, any watched value will do. On return, a watched value that has not arrived will
+        have a higher `order` than all that have. A wait without a timeout may end in the task being
+        stopped and replayed later; one that can never end fails the task.
         """
 
     def cancel(self, name: str) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 from msgspec import Struct
 
@@ -39,6 +40,12 @@ class Workflow(Protocol):
 
     def check(self) -> None:
         """Raise InputError if an input file or a program is missing."""
+
+    def sources(self) -> Sequence[str]:
+        """The user's files that define it, so that `resume` can say when one has been edited."""
+
+    def fingerprinted(self, root: str) -> Sequence[Group]:
+        """What `install` would return, as far as names, needs and fingerprints go. Writes nothing."""
 
     def install(self, root: str) -> Sequence[Group]:
         """Copy into the instance all that the run needs, and return the groups that it starts with."""
@@ -76,3 +83,7 @@ class FrontEnd(Protocol):
 
     def describe(self, root: str, group: Group, replica: int) -> Mapping[str, str]:
         """A task's command or function under "run", and then its parameters. Runs no user code."""
+
+
+def open_front_end(name: str) -> FrontEnd:
+    return cast(FrontEnd, importlib.import_module(f"hpcflow.{name}.front_end"))

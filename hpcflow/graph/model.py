@@ -12,6 +12,10 @@ from hpcflow.graph.resources import Resources
 MAX_TASKS = 20_000_000
 NULL = Raw(b"null")
 
+# A task's id is its group's number, shifted, plus its replica's.
+GROUP_SHIFT = 25
+REPLICA_MASK = (1 << GROUP_SHIFT) - 1
+
 
 class TaskState(IntEnum):
     WAITING = 0  # for its producers

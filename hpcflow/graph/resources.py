@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+
 from msgspec import Struct
 
 from hpcflow.units import parse_size, parse_time
@@ -22,6 +24,8 @@ class Resources(
     image: str = ""
     local: bool = False  # run beside the head, not on the backend
     retries: int | None = None  # after the program's own failure; None follows --retries
+    signal: str = ""  # like "USR1": sent ahead of a time limit, and at preemption
+    signal_before: float | str = 60
 
     def __post_init__(self) -> None:
         if min(self.cpus, self.ranks) < 1:
@@ -30,6 +34,16 @@ class Resources(
             raise ValueError("memory, time, gpus, nodes and retries cannot be negative")
         if self.nodes > self.ranks:
             raise ValueError(f"{self.ranks} ranks cannot fill {self.nodes} nodes")
+        if self.signal and not (self.signal_number and self.signal_seconds >= 0):
+            raise ValueError(f"{self.signal!r} is not a signal: write a name like USR1")
+
+    @property
+    def signal_number(self) -> int:
+        return int(getattr(signal, "SIG" + self.signal.upper().removeprefix("SIG"), 0))
+
+    @property
+    def signal_seconds(self) -> float:
+        return _seconds(self.signal_before)
 
     @property
     def memory_bytes(self) -> int:
@@ -37,8 +51,12 @@ class Resources(
 
     @property
     def seconds(self) -> float:
-        return parse_time(self.time) if isinstance(self.time, str) else self.time
+        return _seconds(self.time)
 
     @property
     def cores(self) -> int:
         return self.cpus * self.ranks
+
+
+def _seconds(time: float | str) -> float:
+    return parse_time(time) if isinstance(time, str) else time

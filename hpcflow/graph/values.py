@@ -19,6 +19,7 @@ class Value(Struct, tag="value", omit_defaults=True, gc=False):
     blob: str = ""  # or else its name in the instance's blob store
     json: Raw = NULL  # for listings, where JSON can hold it
     needs: tuple[Key, ...] = ()  # values that it holds promises of; they are delivered along with it
+    order: int = 0  # set by the head: its place among the run's values, the same in a replay
 
 
 class Missing(Struct, tag="missing", gc=False):
@@ -27,6 +28,7 @@ class Missing(Struct, tag="missing", gc=False):
     task: str  # where the trouble began
     state: Literal["failed", "skipped", "cancelled"]
     why: str
+    order: int = 0
 
 
 Delivered = Value | Missing

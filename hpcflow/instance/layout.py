@@ -6,14 +6,17 @@ PRIVATE = ".hpcflow"
 
 
 class Layout:
-    """All but `root` and `attempts` are inside one folder that only the owner can enter."""
+    """All bookkeeping is inside one folder that only the owner can enter."""
 
     def __init__(self, root: str) -> None:
         self.root = root
         self.attempts = f"{root}/attempts"  # the folders of earlier attempts
+        self.checkpoints = f"{root}/checkpoints"
         self.private = private = f"{root}/{PRIVATE}"
         self.manifest = f"{private}/manifest.json"
         self.environment = f"{private}/environment.json"
+        self.console = f"{private}/console.log"  # of a head with no terminal
+        self.sources = f"{private}/sources.json"
         self.snapshot = f"{private}/snapshot.json"
         self.workflow = f"{private}/workflow"  # the front end's own
         self.heads = f"{private}/heads"

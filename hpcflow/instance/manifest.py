@@ -1,0 +1,116 @@
+"""Making an instance, and finding one."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from hpcflow.errors import InputError, Problem
+from hpcflow.graph.front_end import Request
+from hpcflow.instance.files import write_whole
+from hpcflow.instance.layout import Layout
+
+FORMAT = 1
+RUN_VARIABLE = "HPCFLOW_RUN"  # in a job, shows that the launch environment was passed on
+
+
+class Manifest(Struct, kw_only=True):
+    format: int = FORMAT
+    id: str
+    name: str
+    front_end: str
+    request: Request
+
+    @property
+    def job_prefix(self) -> str:
+        return f"hf{self.id}-"
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def protect_from_others() -> None:
+    """Nothing that this process or its children make from now on can be changed by other users."""
+    os.umask(os.umask(0o022) | 0o022)
+
+
+def default_root(name: str) -> str:
+    now = time.time()
+    return f"{name}-{time.strftime('%Y-%m-%dT%H%M%S', time.localtime(now))}.{int(now % 1 * 1e6):06}.instance"
+
+
+def create_instance(root: str) -> Layout:
+    layout = Layout(os.path.abspath(root))
+    try:
+        os.makedirs(layout.root, 0o755)
+    except FileExistsError:
+        fix = f"Name a new folder, or continue that run with: hpcflow resume {root}"
+        raise InputError(Problem(f"{root} already exists.", fix, "--instance")) from None
+    except OSError as error:
+        raise InputError(
+            Problem(f"cannot make {root}: {error.strerror}.", "Choose another --instance.")
+        ) from None
+    for folder in (layout.private, *layout.folders):
+        os.mkdir(folder, 0o700)
+    return layout
+
+
+def write_manifest(layout: Layout, manifest: Manifest) -> None:
+    write_whole(layout.manifest, [msgspec.json.encode(manifest)], 0o600)
+
+
+def read_manifest(layout: Layout) -> Manifest:
+    try:
+        with open(layout.manifest, "rb") as file:
+            text = file.read()
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version > FORMAT:
+            cause = f"{layout.root} was written by a later hpcflow (format {version})."
+            raise InputError(Problem(cause, "Upgrade hpcflow."))
+        return msgspec.json.decode(text, type=Manifest)
+    except PermissionError:
+        raise InputError(Problem(f"only its owner can look into {layout.root}.")) from None
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
+        fix = "Name a folder that `hpcflow submit` made. If that was cut short, submit again."
+        raise InputError(Problem(f"{layout.root} is not an instance.", fix)) from None
+
+
+def write_environment(layout: Layout, environ: Mapping[str, str]) -> None:
+    # As bytes, since a variable need not be valid text.
+    entries = [os.fsencode(f"{name}={value}") for name, value in environ.items()]
+    write_whole(layout.environment, [msgspec.json.encode(entries)], 0o600)
+
+
+def read_environment(layout: Layout) -> dict[str, str]:
+    with open(layout.environment, "rb") as file:
+        entries = msgspec.json.decode(file.read(), type=list[bytes])
+    return dict(os.fsdecode(entry).partition("=")[::2] for entry in entries)
+
+
+def require_own(layout: Layout) -> None:
+    """Work is only ever taken from a folder that nobody else can write to."""
+    status = os.lstat(layout.private)
+    if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
+        raise InputError(Problem(f"{layout.root} belongs to another user.", "Only its owner can run it."))
+    if status.st_mode & 0o022:
+        cause = f"other users can write to {layout.private}, so it may hold work that is not yours."
+        raise InputError(Problem(cause, f"If you trust it: chmod -R go-rwx {layout.private}"))
+
+
+def find_instance(root: str | None) -> Layout:
+    """The instance named, or else the newest one in the current folder."""
+    if root:
+        return Layout(os.path.abspath(root))
+    here = (Layout(os.path.abspath(name)) for name in (".", *os.listdir()))
+    found = [layout for layout in here if os.path.isfile(layout.manifest)]
+    if not found:
+        raise InputError(
+            Problem("there is no instance in this folder.", "Name one, or start one with `hpcflow submit`.")
+        )
+    return max(found, key=lambda layout: os.stat(layout.environment).st_mtime_ns)

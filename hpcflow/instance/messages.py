@@ -1,0 +1,113 @@
+"""What the head tells runners: a brief for each array, parcels of work, and lines in an inbox."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from hpcflow.graph.model import Group
+from hpcflow.graph.resources import Resources
+from hpcflow.graph.values import Delivered, Key
+from hpcflow.instance.markers import Line
+from hpcflow.site.model import Site
+from hpcflow.site.shape import Shape
+
+MAX_PARCEL = 2048  # tasks
+
+
+class Brief(Struct, omit_defaults=True):
+    """Read by each runner of an array as it starts."""
+
+    site: Site
+    epoch: int
+    pool: str
+    shape: Shape
+    cores: int  # how many of the shape's it may use
+    time: float  # the job's limit
+    pace: float  # see `hpcflow.instance.pacing`
+
+
+class Product(Struct, array_like=True, gc=False):
+    """A producer's file, which must be seen whole before its consumer starts."""
+
+    producer: int
+    path: str  # relative to the instance
+    size: int
+
+
+class Item(Struct, omit_defaults=True, gc=False):
+    """One attempt of one task."""
+
+    task: int
+    group: int = 0  # an index into the parcel's groups
+    chained: bool = False  # the item before it is a producer of it
+    attempt: int = 1
+    restarts: int = 0
+    in_place: bool = False
+    dirty: bool = False  # an earlier attempt may have used the folder
+    anew: bool = False  # its checkpoint is not to be used
+    values: tuple[tuple[Key, Delivered], ...] = ()
+    products: tuple[Product, ...] = ()
+    skipped: tuple[str, ...] = ()
+
+
+class Parcel(Struct, omit_defaults=True):
+    """Tasks to run one after another in one slot."""
+
+    resources: Resources
+    groups: list[Group]
+    items: list[Item]
+    pace: float
+    span: float  # about how long it should take
+
+
+class Label(NamedTuple):
+    """A parcel's file name, from which a runner can tell whether it fits."""
+
+    pool: str
+    epoch: int
+    number: int
+    depth: int  # deeper work goes first, so that few parents wait at once
+    cores: int
+    memory: int
+    gpus: int
+    seconds: int  # that its first task may take; 0 if not known
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+    @classmethod
+    def parse(cls, name: str) -> Label:
+        pool, *numbers = name.split("-")
+        return cls(pool, *map(int, numbers))
+
+
+class Adopted(Line):
+    """A new head has taken over: parcels of earlier epochs are not to be claimed."""
+
+    epoch: int
+
+
+class Deliver(Line):
+    task: int
+    values: list[tuple[Key, Delivered]]
+    answered: int  # the number of the last `Watching` that this takes into account
+
+
+class Kill(Line):
+    tasks: list[int]
+
+
+class Leave(Line):
+    """Finish what is running, and claim nothing more."""
+
+
+class Stop(Line):
+    """End everything now."""
+
+
+Message = Adopted | Deliver | Kill | Leave | Stop
+MESSAGES: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
+PARCELS = msgspec.json.Decoder(Parcel)
