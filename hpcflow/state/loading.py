@@ -1,0 +1,95 @@
+"""Reading a run's state back from its instance: the latest snapshot, and the logs past it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+from hpcflow.instance.epochs import journal_path, list_heads, read_began
+from hpcflow.instance.files import write_whole
+from hpcflow.instance.journal import RECORDS, Heard, Record
+from hpcflow.instance.layout import Layout
+from hpcflow.instance.logs import read_lines
+from hpcflow.instance.markers import MARKERS
+from hpcflow.state.run import RunState
+
+# A snapshot only saves time. Raise this when RunState changes: older snapshots are then passed over.
+SNAPSHOT_VERSION = 1
+
+
+class Position(NamedTuple):
+    epoch: int
+    size: int
+
+
+START = Position(0, 0)
+
+
+class _Snapshot(Struct):
+    version: int
+    position: Position
+    state: Raw
+
+
+def save_snapshot(layout: Layout, state: RunState, position: Position) -> int:
+    data = msgspec.json.encode(_Snapshot(SNAPSHOT_VERSION, position, Raw(msgspec.json.encode(state))))
+    write_whole(layout.snapshot, [data], 0o600)
+    return len(data)
+
+
+def _journals(layout: Layout) -> dict[int, float]:
+    """The heads' logs that count, oldest first, each with how much of it counts."""
+    chain: dict[int, float] = {}
+    expected, size = None, float("inf")
+    for epoch in reversed(list_heads(layout)[0]):
+        if expected in (None, epoch) and (began := read_began(layout, epoch)):
+            chain[epoch] = size
+            expected, size = began.previous_epoch, began.previous_size
+    return dict(reversed(chain.items()))
+
+
+def read_journal(layout: Layout, start: Position = START) -> Iterator[tuple[list[Record], Position]]:
+    """The run's records in batches, each with the position after it."""
+    for epoch, limit in _journals(layout).items():
+        offset = start.size if epoch == start.epoch else 0
+        while epoch >= start.epoch:
+            records, offset = read_lines(journal_path(layout, epoch), offset, RECORDS, limit)
+            if not records:
+                break
+            yield records, Position(epoch, offset)
+
+
+def load_state(layout: Layout) -> tuple[RunState, Position]:
+    """What the last head knew."""
+    state, position = RunState(), START
+    with contextlib.suppress(OSError, msgspec.DecodeError), open(layout.snapshot, "rb") as file:
+        snapshot = msgspec.json.decode(file.read(), type=_Snapshot)
+        epoch, size = snapshot.position
+        counts = min(_journals(layout).get(epoch, -1), os.path.getsize(journal_path(layout, epoch)))
+        if snapshot.version == SNAPSHOT_VERSION and size <= counts:
+            state, position = msgspec.json.decode(snapshot.state, type=RunState), snapshot.position
+    for records, position in read_journal(layout, position):  # noqa: B007, B020
+        for record in records:
+            state.apply(record)
+        state.graph.forget_news()
+    state.reviser.changes.clear()
+    return state, position
+
+
+def read_runner(layout: Layout, state: RunState, name: str) -> Heard | None:
+    """What a runner has written that the state does not reflect."""
+    runner = state.runners.get(name)
+    lines, offset = read_lines(f"{layout.runners}/{name}", runner.offset if runner else 0, MARKERS)
+    return Heard(name, offset, lines) if lines else None
+
+
+def unheard(layout: Layout, state: RunState) -> Iterator[Heard]:
+    """The markers that no head has read. Apply each batch before asking for the next."""
+    for name in os.listdir(layout.runners):
+        while name not in state.departed and (heard := read_runner(layout, state, name)):
+            yield heard

@@ -1,0 +1,326 @@
+"""The growing graph: which task is in which state, and what follows when one ends."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from hpcflow.graph.model import GROUP_SHIFT, REPLICA_MASK, Group, TaskState
+from hpcflow.graph.values import END, Delivered, Key, Missing, Value
+
+WAITING, READY, PUBLISHED, RUNNING, DONE, FAILED, SKIPPED, CANCELLED = map(int, TaskState)
+NO_PARENT = -1
+
+
+class Node(Struct, omit_defaults=True, gc=False):
+    """A group, and how far it has come."""
+
+    group: Group
+    first: int  # the id of its first task
+    states: bytearray
+    open: int = 0  # tasks that have not ended
+    parent: int = NO_PARENT  # the task that created it
+    depth: int = 0
+    blockers: int = 0  # values and whole producers that it still waits for
+    values: dict[str, Delivered] = field(default_factory=dict)
+    # Who waits for each output: a group's number, and whether it can do without.
+    waiters: dict[str, list[tuple[int, bool]]] = field(default_factory=dict)
+    followers: tuple[int, ...] = ()  # groups that need it replica by replica
+    sizes: list[int] | None = None  # of each replica's products
+    cause: Missing | None = None  # the worst that has happened to one of its tasks
+    read: bool = False  # something may have used its outputs
+    excused: bool = False  # its failure does not count against the run
+    unconfirmed: bool = False  # its parent is being replayed after an edit, and has yet to create it
+    retired: bool = False  # no longer part of the workflow
+
+    @property
+    def number(self) -> int:
+        return self.first >> GROUP_SHIFT
+
+    @property
+    def listed(self) -> bool:
+        return not self.retired and (not self.group.hidden or (FAILED in self.states and not self.excused))
+
+
+class TaskGraph(Struct, dict=True):
+    nodes: list[Node] = field(default_factory=list)
+    numbers: dict[str, int] = field(default_factory=dict)  # of groups, by name
+    counts: list[int] = field(default_factory=lambda: [0] * len(TaskState))  # hidden tasks aside
+    open: int = 0
+    size: int = 0
+    clock: int = 0  # the last value's `order`
+    doomed: dict[int, Missing] = field(default_factory=dict)  # tasks to end once their runner lets go
+
+    def __post_init__(self) -> None:
+        # News for the head, which empties these.
+        self.became_ready: list[range] = []
+        self.resolved: list[Key] = []
+        self.to_kill: list[int] = []
+        self.rebuilds = 0
+        self._ending: deque[tuple[int, int, Missing | None]] = deque()
+
+    def forget_news(self) -> None:
+        self.became_ready, self.resolved, self.to_kill = [], [], []
+
+    def node_of(self, task: int) -> Node:
+        return self.nodes[task >> GROUP_SHIFT]
+
+    def named(self, name: str) -> Node:
+        return self.nodes[self.numbers[name]]
+
+    def state_of(self, task: int) -> int:
+        return self.nodes[task >> GROUP_SHIFT].states[task & REPLICA_MASK]
+
+    def name_of(self, task: int) -> str:
+        return self.node_of(task).group.task_name(task & REPLICA_MASK)
+
+    def find(self, name: str) -> int | None:
+        """A task by its name."""
+        for cut in range(len(name), len(name.rstrip("0123456789")) - 1, -1):
+            if name[:cut] in self.numbers:
+                node, replica = self.named(name[:cut]), int(name[cut:] or 0)
+                if replica < len(node.states) and node.group.task_name(replica) == name and not node.retired:
+                    return node.first + replica
+        return None
+
+    def tasks_in(self, *states: int) -> Iterator[int]:
+        for node in self.nodes:
+            for state in states:
+                if state in node.states:
+                    for run in self.runs_of(node, state):
+                        yield from run
+
+    def runs_of(self, node: Node, state: int) -> list[range]:
+        runs = re.finditer(rb"\x%02x+" % state, bytes(node.states))
+        return [range(node.first + run.start(), node.first + run.end()) for run in runs]
+
+    def specs(self) -> Iterator[Group]:
+        return (node.group for node in self.nodes if not node.retired)
+
+    def states_of(self, name: str) -> bytes:
+        return bytes(self.named(name).states)
+
+    def value(self, key: Key) -> Delivered | None:
+        number = self.numbers.get(key[0])
+        if number is None:
+            return None
+        node = self.nodes[number]
+        value = node.values.get(key[1])
+        if value is None and isinstance(end := node.values.get(END), Value):
+            return Missing(key[0], "failed", f"it ended without setting its output {key[1]!r}", end.order)
+        return value or node.values.get(END)
+
+    def add(self, group: Group, parent: int) -> Node:
+        """Add a group, which does nothing until `arm` is called."""
+        count, number = group.count, len(self.nodes)
+        node = Node(group, number << GROUP_SHIFT, bytearray(count), count, parent)
+        if parent != NO_PARENT:
+            node.depth = self.node_of(parent).depth + 1
+        self.nodes.append(node)
+        self.numbers[group.name] = number
+        self.open += count
+        self.size += count
+        if not group.hidden:
+            self.counts[WAITING] += count
+        return node
+
+    def arm(self, node: Node) -> None:
+        """Have a group wait for its producers."""
+        if not node.states:
+            self._close(node)
+        elif node.open and not node.unconfirmed:
+            node.blockers = 1  # so that it is not released halfway through its needs
+            for need in node.group.needs:
+                if need.each:
+                    self.named(need.producer).followers += (node.number,)
+                else:
+                    self._await(node, (need.producer, need.output), need.tolerant)
+            self._unblock(node)
+        self._propagate()
+
+    def rebuild(self) -> None:
+        """Work out anew who waits for what, after tasks were put back to WAITING."""
+        self.counts, self.open, self.size = [0] * len(TaskState), 0, 0
+        self.became_ready.clear()
+        self.rebuilds += 1
+        for node in self.nodes:
+            node.states = node.states.replace(bytes([READY]), bytes([WAITING]))
+            counts = [node.states.count(state) for state in range(len(TaskState))]
+            node.open, node.blockers, node.followers = sum(counts[:DONE]), 1, ()
+            node.waiters.clear()
+            if node.open:
+                node.values.pop(END, None)
+            if not any(counts[FAILED:]):
+                node.cause = None
+            self.open += node.open
+            self.size += len(node.states)
+            if not (node.group.hidden or node.retired):
+                self.counts = [a + b for a, b in zip(self.counts, counts, strict=True)]
+        for node in self.nodes:
+            if not node.open and END not in node.values:
+                self._close(node)
+        for node in self.nodes:
+            self.arm(node)
+
+    def move(self, task: int, state: int) -> None:
+        node, replica = self.nodes[task >> GROUP_SHIFT], task & REPLICA_MASK
+        if not node.group.hidden:
+            self.counts[node.states[replica]] -= 1
+            self.counts[state] += 1
+        node.states[replica] = state
+
+    def put_back(self, task: int) -> None:
+        """A runner has let go of a task that has not ended."""
+        self.move(task, WAITING)
+        if cause := self.doomed.pop(task, None):
+            self.end(task, TaskState[cause.state.upper()], cause)
+        else:
+            self._consider(self.node_of(task), task & REPLICA_MASK)
+            self._propagate()
+
+    def may_run(self, task: int) -> bool:
+        node = self.nodes[task >> GROUP_SHIFT]
+        return not node.blockers and all(
+            self.named(need.producer).states[task & REPLICA_MASK] >= DONE
+            for need in node.group.needs
+            if need.each
+        )
+
+    def set_output(self, task: int, name: str, value: Value) -> None:
+        node = self.node_of(task)
+        # A second attempt must not contradict what others have built on.
+        if name not in node.values or not node.read:
+            self._resolve(node, name, value)
+            self._propagate()
+
+    def end(self, task: int, state: int, cause: Missing | None = None) -> None:
+        self.doomed.pop(task, None)
+        self._end(task, state, cause)
+        self._propagate()
+
+    def doom(self, tasks: Iterable[int], cause: Missing) -> None:
+        """End tasks that have not ended: at once, or when their runners have stopped them."""
+        self._doom(tasks, cause)
+        self._propagate()
+
+    def tasks_of(self, node: Node) -> range:
+        return range(node.first, node.first + len(node.states))
+
+    def _doom(self, tasks: Iterable[int], cause: Missing) -> None:
+        state = int(TaskState[cause.state.upper()])
+        for task in tasks:
+            current = self.state_of(task)
+            if current <= READY:
+                self._ending.append((task, state, cause))
+            elif current < DONE and task not in self.doomed:
+                self.doomed[task] = cause
+                self.to_kill.append(task)
+
+    def _propagate(self) -> None:
+        # A queue, not recursion: a chain can be any length.
+        while self._ending:
+            task, state, cause = self._ending.popleft()
+            if self.state_of(task) <= READY:
+                self._end(task, state, cause)
+
+    def _end(self, task: int, state: int, cause: Missing | None) -> None:
+        self.move(task, state)
+        node = self.nodes[task >> GROUP_SHIFT]
+        node.open -= 1
+        self.open -= 1
+        if cause and (node.cause is None or node.cause.state == "skipped"):
+            node.cause = cause
+        for number in node.followers:
+            self._consider(self.nodes[number], task & REPLICA_MASK)
+        if not node.open:
+            self._close(node)
+
+    def _close(self, node: Node) -> None:
+        cause = node.cause
+        if cause and cause.state == "skipped" and DONE in node.states:
+            cause = None
+        self._resolve(node, END, replace(cause) if cause else Value())
+        for output in list(node.waiters):
+            self._notify(node, output)
+
+    def _resolve(self, node: Node, output: str, value: Delivered) -> None:
+        self.clock = value.order = self.clock + 1
+        node.values[output] = value
+        self.resolved.append((node.group.name, output))
+        if node.waiters:
+            self._notify(node, output)
+
+    def _notify(self, node: Node, output: str) -> None:
+        for number, tolerant in node.waiters.pop(output, ()):
+            consumer = self.nodes[number]
+            self._await(consumer, (node.group.name, output), tolerant)
+            self._unblock(consumer)
+
+    def _await(self, consumer: Node, key: Key, tolerant: bool) -> None:
+        """Block a group on a value, or on the values that it holds promises of."""
+        keys, seen = [key], {key}
+        while keys:
+            key = keys.pop()
+            producer, value = self.named(key[0]), self.value(key)
+            producer.read = True
+            if value is None:
+                consumer.blockers += 1
+                producer.waiters.setdefault(key[1], []).append((consumer.number, tolerant))
+            elif isinstance(value, Value):
+                keys += (inner for inner in value.needs if inner not in seen)
+                seen.update(value.needs)
+            elif not tolerant and (value.state != "skipped" or producer.group.replicas is None):
+                consumer.blockers += 1  # for good
+                self._inherit(consumer, self.tasks_of(consumer), producer, value)
+
+    def _inherit(self, consumer: Node, tasks: Iterable[int], producer: Node, cause: Missing) -> None:
+        consumer.excused |= producer.excused
+        self._doom(tasks, replace(cause, state="cancelled") if cause.state == "failed" else cause)
+
+    def _unblock(self, node: Node) -> None:
+        node.blockers -= 1
+        if node.blockers:
+            return
+        follows, replicated = False, []
+        for need in node.group.needs:
+            follows |= need.each
+            if not (need.each or need.tolerant) and self.named(need.producer).group.replicas is not None:
+                replicated.append(self.value((need.producer, END)))
+        if replicated and all(isinstance(end, Missing) for end in replicated):
+            assert isinstance(replicated[0], Missing)
+            self._doom(self.tasks_of(node), replicated[0])
+        elif follows or node.states.count(WAITING) < len(node.states):
+            for replica in range(len(node.states)):
+                self._consider(node, replica)
+        else:
+            count = len(node.states)
+            node.states[:] = bytes([READY]) * count
+            if not node.group.hidden:
+                self.counts[WAITING] -= count
+                self.counts[READY] += count
+            self.became_ready.append(self.tasks_of(node))
+
+    def _consider(self, node: Node, replica: int) -> None:
+        """Make a waiting task ready, or end it, if its producers have decided that."""
+        if node.states[replica] != WAITING:
+            return
+        task, ready = node.first + replica, not node.blockers
+        for need in node.group.needs:
+            if need.each:
+                producer = self.named(need.producer)
+                state = producer.states[replica]
+                if state > DONE and not need.tolerant:
+                    name = producer.group.task_name(replica)
+                    cause = Missing(
+                        name, "skipped" if state == SKIPPED else "cancelled", TaskState(state).label
+                    )
+                    self._inherit(node, [task], producer, cause)
+                    return
+                ready &= state >= DONE
+        if ready:
+            self.move(task, READY)
+            self.became_ready.append(range(task, task + 1))
