@@ -1,0 +1,96 @@
+"""What the parts of the head's core share: the state, the time, and the decisions of this turn."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hpcflow.instance import pacing
+from hpcflow.instance.journal import Ending, Record, Stopping
+from hpcflow.instance.messages import Brief, Message, Parcel
+from hpcflow.machine import Machine
+from hpcflow.state.run import Job, Runner, RunState
+
+NEVER = float("inf")
+
+
+class Publish(NamedTuple):
+    name: str
+    parcel: Parcel
+
+
+class Withdraw(NamedTuple):
+    """Claim a parcel back. If that works, the core hears of it."""
+
+    name: str
+
+
+class Discard(NamedTuple):
+    """Remove the file of a parcel that its runner has read."""
+
+    name: str
+    runner: str
+
+
+class Tell(NamedTuple):
+    runner: str
+    message: Message
+
+
+class Submit(NamedTuple):
+    token: str
+    brief: Brief
+    avoid: tuple[str, ...]
+
+
+class Poll(NamedTuple):
+    local: bool
+
+
+class Cancel(NamedTuple):
+    local: bool
+    ids: list[str]
+    pending_only: bool
+
+
+class Audit(NamedTuple):
+    """Read every log to its end, and then list the parcels."""
+
+
+Instruction = Publish | Withdraw | Discard | Tell | Submit | Poll | Cancel | Audit
+
+
+class Desk:
+    def __init__(self, state: RunState, prefix: str, epoch: int, machine: Machine) -> None:
+        self.state, self.graph = state, state.graph
+        self.site = state.settings.site
+        self.prefix, self.epoch = prefix, epoch
+        self.machine = machine
+        self.now = 0.0
+        self.wall_offset = 0.0  # turns `now` into a date, for people to read
+        self.wake_at = NEVER
+        self.pace = pacing.pace_for(1, self.site.limits.file_operations)
+        self.records: list[Record] = []  # to be written before any instruction is carried out
+        self.instructions: list[Instruction] = []
+        self.dismissed: set[str] = set()  # runners that were told to go, and jobs that were cancelled
+
+    def record(self, record: Record) -> None:
+        self.records.append(record)
+        self.state.apply(record)
+
+    def do(self, instruction: Instruction) -> None:
+        self.instructions.append(instruction)
+
+    def is_time(self, moment: float) -> bool:
+        """Whether a moment has come. If not, the core asks to be woken then."""
+        if self.now >= moment:
+            return True
+        self.wake_at = min(self.wake_at, moment)
+        return False
+
+    def stop(self, ending: Ending, why: str, token: str = "") -> None:
+        if not self.state.stopping:
+            self.record(Stopping(ending, why, token))
+
+    def is_local(self, job: Job | Runner) -> bool:
+        array = self.state.arrays.get(job.token if isinstance(job, Job) else job.hello.token)
+        return array is not None and array.shape.local

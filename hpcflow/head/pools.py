@@ -1,0 +1,121 @@
+"""Ready tasks, sorted by the kind of job that can run them."""
+
+from __future__ import annotations
+
+import zlib
+from collections import deque
+
+import msgspec
+
+from hpcflow.errors import InputError
+from hpcflow.graph.resources import Resources
+from hpcflow.head.desk import Desk
+from hpcflow.instance.journal import Rejected
+from hpcflow.site.placement import place
+from hpcflow.site.shape import Shape
+
+BESIDE_HEAD = 4  # the most cores for local tasks
+
+
+class Pool:
+    """The work for one shape of job."""
+
+    def __init__(self, shape: Shape, slots: int) -> None:
+        self.shape = shape
+        self.name = f"{zlib.crc32(msgspec.json.encode(shape)):08x}"
+        self.cores = min(shape.cores, slots) if slots and shape.packs and not shape.local else shape.cores
+        self.lines: dict[object, Line] = {}  # only those with work
+        self.running = self.pending = 0  # runners, as last counted
+        self.barren: set[str] = set()  # arrays in a row whose jobs started nothing
+
+    def demand(self, resources: Resources) -> tuple[int, int, int]:
+        """The cores, memory and GPUs that a task takes from a runner. What is too big runs alone."""
+        shape = self.shape
+        if not shape.packs:
+            return self.cores, shape.memory, shape.gpus
+        memory = min(resources.memory_bytes, shape.memory)
+        return min(resources.cores, self.cores), memory, min(resources.gpus, shape.gpus)
+
+
+class Line:
+    """Ready tasks that can share a parcel."""
+
+    def __init__(self, pool: Pool, key: object, resources: Resources, depth: int, seconds: float) -> None:
+        self.pool, self.key, self.resources, self.depth = pool, key, resources, depth
+        self.seconds = seconds  # that a job must have left for one of them
+        self.demand = pool.demand(resources)
+        room = (pool.cores, pool.shape.memory, pool.shape.gpus)
+        self.per_runner = min(have // need for have, need in zip(room, self.demand, strict=True) if need)
+        self.cap, self.kind = 0, ""
+        self.ready: deque[range] = deque()
+        self.size = 0
+        self.unclaimed: dict[str, int] = {}  # parcels, and how many of their tasks could start now
+
+
+class Pools:
+    def __init__(self, desk: Desk) -> None:
+        self.desk = desk
+        self.by_shape: dict[Shape, Pool] = {}
+        self._by_resources: dict[Resources, Pool] = {}
+        self._rebuilds = desk.graph.rebuilds
+
+    def of_shape(self, shape: Shape) -> Pool:
+        if shape not in self.by_shape:
+            self.by_shape[shape] = Pool(shape, self.desk.state.settings.slots)
+        return self.by_shape[shape]
+
+    def of_resources(self, resources: Resources) -> Pool:
+        if resources not in self._by_resources:
+            self._by_resources[resources] = self.of_shape(self._shape_for(resources))
+        return self._by_resources[resources]
+
+    def lines(self) -> list[Line]:
+        return [line for pool in self.by_shape.values() for line in pool.lines.values()]
+
+    def take_in(self) -> None:
+        """Line up the tasks that have become ready."""
+        graph, pasts = self.desk.graph, self.desk.state.pasts
+        if self._rebuilds != graph.rebuilds:
+            self._rebuilds = graph.rebuilds
+            for line in self.lines():
+                line.ready.clear()
+                line.size = 0
+        while graph.became_ready:
+            ready, graph.became_ready = graph.became_ready, []
+            for tasks in ready:
+                if len(tasks) > 1 and pasts and any(task in pasts for task in tasks):
+                    for task in tasks:
+                        self._line_up(range(task, task + 1))
+                else:
+                    self._line_up(tasks)
+
+    def _line_up(self, tasks: range) -> None:
+        state = self.desk.state
+        node, resources = state.graph.node_of(tasks.start), state.resources_of(tasks.start)
+        try:
+            pool = self.of_resources(resources)
+        except InputError as error:
+            self.desk.record(Rejected(list(tasks), str(error)))
+            return
+        group, past, shape = node.group, state.pasts.get(tasks.start), pool.shape
+        outlasted = past.outlasted if past and shape.default_time else 0
+        key = (resources, node.depth, group.cap and group.kind, outlasted and int(outlasted).bit_length())
+        line = pool.lines.get(key)
+        if line is None:
+            seconds = resources.seconds or min(2 * outlasted, shape.max_time or 2 * outlasted)
+            line = pool.lines[key] = Line(pool, key, resources, node.depth, seconds)
+            line.cap, line.kind = group.cap, group.kind
+        # A retry goes first: its consumers have waited longest.
+        (line.ready.appendleft if past else line.ready.append)(tasks)
+        line.size += len(tasks)
+
+    def _shape_for(self, resources: Resources) -> Shape:
+        desk = self.desk
+        if resources.local:
+            return Shape(queue="head", cpus=min(desk.machine.cores, BESIDE_HEAD), packs=True, local=True)
+        if desk.site.backend == "fork":
+            cores = desk.state.settings.slots or desk.machine.cores
+            return Shape(
+                cpus=cores, memory=desk.machine.memory, gpus=desk.machine.gpus, packs=True, local=True
+            )
+        return place(desk.site, resources)

@@ -1,0 +1,156 @@
+"""Delivering values to the tasks that watch them, and noticing waits that can never end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from hpcflow.graph.model import REPLICA_MASK
+from hpcflow.graph.values import END, Delivered, Key, Missing, Value
+from hpcflow.head.desk import Desk, Tell
+from hpcflow.instance.journal import Rejected, Woken
+from hpcflow.instance.messages import Deliver
+from hpcflow.state.run import Watch
+from hpcflow.state.tasks import DONE
+
+
+class _Gathering:
+    """One watched value, on its way to being whole: it may hold promises of others."""
+
+    __slots__ = ("found", "key", "missing", "task", "watch")
+
+    def __init__(self, task: int, watch: Watch, key: Key) -> None:
+        self.task, self.watch, self.key = task, watch, key
+        self.missing = [key]
+        self.found: dict[Key, Delivered] = {}
+
+
+class Promises:
+    def __init__(self, desk: Desk) -> None:
+        self.desk, self.graph, self.state = desk, desk.graph, desk.state
+        self._awaited: dict[str, dict[str, list[_Gathering]]] = {}  # by group and output
+        self._outgoing: dict[int, list[tuple[Key, Delivered]]] = {}
+        self._sent: dict[int, tuple[Watch, int]] = {}  # the highest order delivered to each task
+        for task, watch in self.state.watches.items():
+            self.watch(task, watch.keys)
+
+    def watch(self, task: int, keys: Iterable[Key]) -> None:
+        if watch := self.state.watches.get(task):
+            self._outgoing.setdefault(task, [])  # even an empty answer tells the task something
+            for key in keys:
+                self._advance(_Gathering(task, watch, key))
+
+    def decide(self) -> None:
+        resolved, self.graph.resolved = self.graph.resolved, []
+        for name, output in resolved if self._awaited else ():
+            if by_output := self._awaited.get(name):
+                for each in list(by_output) if output == END else [output]:
+                    for gathering in by_output.pop(each, ()):
+                        self._advance(gathering)
+                if not by_output:
+                    del self._awaited[name]
+        outgoing, self._outgoing = self._outgoing, {}
+        for task, values in outgoing.items():
+            self._deliver(task, values)
+
+    def _advance(self, gathering: _Gathering) -> None:
+        if self.state.watches.get(gathering.task) is not gathering.watch:
+            return
+        missing, found = gathering.missing, gathering.found
+        while missing:
+            key = missing[-1]
+            value = self.graph.value(key)
+            if value is None and key[0] not in self.graph.numbers:
+                value = Missing(key[0], "failed", "it is not part of this run")
+            if value is None:
+                self._awaited.setdefault(key[0], {}).setdefault(key[1], []).append(gathering)
+                return
+            found[missing.pop()] = value
+            if isinstance(value, Value) and value.needs:
+                missing += (inner for inner in value.needs if inner not in found)
+        if len(found) > 1:
+            latest = max(value.order for value in found.values())
+            found[gathering.key] = replace(found[gathering.key], order=latest)
+        self._outgoing.setdefault(gathering.task, []).extend(reversed(found.items()))
+
+    def _deliver(self, task: int, values: list[tuple[Key, Delivered]]) -> None:
+        state = self.state
+        watch = state.watches.get(task)
+        if watch is None:
+            return
+        latest = max((value.order for _, value in values), default=0)
+        self._sent[task] = (watch, max(latest, self._latest_sent(task)))
+        if task in state.held:
+            self.desk.do(Tell(state.held[task].runner, Deliver(task, values, watch.number)))
+        elif task in state.parked:
+            self.check_parked(task)
+
+    def check_parked(self, task: int) -> None:
+        if task in self.state.parked and not self._is_stuck(task):
+            self.desk.record(Woken(task))
+
+    def _latest_sent(self, task: int) -> int:
+        watch, order = self._sent.get(task, (None, 0))
+        return order if watch is self.state.watches.get(task) else 0
+
+    def _is_stuck(self, task: int) -> bool:
+        """Whether only a value that does not exist yet can move a task on."""
+        blocked = self.state.blocked.get(task)
+        if blocked is None or not blocked.firm:
+            return False
+        if blocked.keys and task in self.state.parked:
+            return all(self._first_lacking(key) for key in blocked.keys)
+        return blocked.seen >= self._latest_sent(task)
+
+    def is_waiting(self, task: int) -> bool:
+        blocked = self.state.blocked.get(task)
+        return blocked is not None and blocked.seen >= self._latest_sent(task)
+
+    def break_deadlock(self) -> None:
+        """Call when no task is ready. Fails one task if none can ever move."""
+        state, graph = self.state, self.graph
+        if not graph.open or graph.doomed or not all(map(self._is_stuck, state.held)):
+            return
+        task = next(iter(state.held or state.parked), None)
+        if task is None:
+            task = next(graph.tasks_in(*range(DONE)))
+        path: dict[int, None] = {}
+        while task not in path:
+            path[task] = None
+            task = next(self._awaited_by(task), task)
+        cycle = list(path)[list(path).index(task) :]
+        names = " -> ".join(map(graph.name_of, [*cycle, task]))
+        victim = next((member for member in cycle if member in state.blocked), task)
+        self.desk.record(
+            Rejected([victim], f"this wait can never end, since each waits for the next: {names}")
+        )
+
+    def _first_lacking(self, key: Key) -> Key | None:
+        keys, seen = [key], {key}
+        while keys:
+            value = self.graph.value(key := keys.pop())
+            if value is None:
+                return key
+            if isinstance(value, Value):
+                keys += (inner for inner in value.needs if inner not in seen)
+                seen.update(value.needs)
+        return None
+
+    def _awaited_by(self, task: int) -> Iterator[int]:
+        state, graph = self.state, self.graph
+        node = graph.node_of(task)
+        if task in state.blocked:
+            keys = state.blocked[task].keys or state.watches[task].keys
+        elif node.unconfirmed:
+            yield node.parent
+            return
+        else:
+            keys = [(need.producer, need.output) for need in node.group.needs if not need.each]
+            for need in node.group.needs:
+                producer = graph.named(need.producer).first + (task & REPLICA_MASK)
+                if need.each and graph.state_of(producer) < DONE:
+                    yield producer
+        for key in keys:
+            if (lacking := self._first_lacking(key)) and lacking[0] in graph.numbers:
+                yield from (t for t in graph.tasks_of(graph.named(lacking[0])) if graph.state_of(t) < DONE)
