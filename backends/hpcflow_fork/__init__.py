@@ -1,0 +1,112 @@
+"""The fork backend: each job is a process on this host."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Collection, Mapping
+from typing import NoReturn
+
+from hpcflow import backend
+from hpcflow.backend import BELL, JOB_ID, JOB_INDEX, JobArray, JobKey, Listed, Queue, Refused
+from hpcflow.processes import is_alive, name_process, pid_of
+from hpcflow.site.model import Site
+
+
+class Backend(backend.Backend):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._pipes: dict[int, int] = {}  # from each live runner, and to it
+        self._children: set[int] = set()
+
+    def submit(self, array: JobArray) -> list[str] | Refused:
+        try:
+            return [self._start(array, index) for index in range(array.count)]
+        except OSError as error:
+            return Refused("unclear", f"cannot start a process: {error.strerror}")
+
+    def poll(self, prefix: str, known: Mapping[JobKey, str]) -> Queue:
+        self._children = {pid for pid in self._children if not os.waitpid(pid, os.WNOHANG)[0]}
+        found = {key: (job, is_alive(job)) for key, job in known.items()}
+        return Queue(
+            {
+                key: Listed(job, "running" if alive else "unsure")
+                for key, (job, alive) in found.items()
+                if alive is not False
+            }
+        )
+
+    def cancel(self, ids: Collection[str], pending_only: bool = False) -> None:
+        for job in ids:
+            if not pending_only and is_alive(job):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid_of(job), signal.SIGTERM)
+
+    def bells(self) -> Collection[int]:
+        return list(self._pipes)
+
+    def answer_bell(self, bell: int) -> bool:
+        if os.read(bell, 4096):
+            return True
+        os.close(self._pipes.pop(bell))
+        os.close(bell)
+        return False
+
+    def ring(self) -> None:
+        for pipe in self._pipes.values():
+            with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                os.write(pipe, b"!")
+
+    def close(self) -> None:
+        while self._pipes:
+            for pipe in self._pipes.popitem():
+                os.close(pipe)
+
+    def _start(self, array: JobArray, index: int) -> str:
+        from_runner, to_head = os.pipe()
+        from_head, to_runner = os.pipe()
+        os.set_blocking(to_runner, False)
+        self._pipes[from_runner] = to_runner
+        # Held back until the child has left our session and our handlers behind.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        try:
+            pid = os.fork()
+            if not pid:
+                self._become_job(array, index, from_head, to_head)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.close(from_head)
+            os.close(to_head)
+        self._children.add(pid)
+        return name_process(pid)
+
+    def _become_job(self, array: JobArray, index: int, *bell: int) -> NoReturn:
+        status = 1
+        try:
+            os.setsid()
+            self.close()
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops one that is pending
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            os.chdir(array.folder)
+            log = os.open(f"{array.token}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+                os.dup2(source, target)
+            own = {JOB_INDEX: str(index), JOB_ID: name_process(os.getpid()), BELL: f"{bell[0]},{bell[1]}"}
+            python, option, module, *arguments = array.command
+            if (python, option) == (sys.executable, "-m") and array.env == os.environ:
+                # This process is already that Python, with its imports paid for.
+                os.environ.update(own)
+                __import__(f"{module}.__main__", fromlist=["main"]).main(arguments)
+                status = 0
+            else:
+                for pipe in bell:
+                    os.set_inheritable(pipe, True)
+                os.execve(python, array.command, {**array.env, **own})
+        except BaseException as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+        finally:
+            os._exit(status)

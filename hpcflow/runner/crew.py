@@ -1,0 +1,184 @@
+"""A runner's workers, and the lanes that they are in."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Raw
+
+from hpcflow.instance.markers import Marker
+from hpcflow.instance.messages import PARCELS, Label, Parcel
+from hpcflow.runner.attempt import find_entry
+from hpcflow.runner.lane import Lane
+from hpcflow.runner.link import Setting
+from hpcflow.runner.process import WorkerProcess
+from hpcflow.runner.room import Room
+from hpcflow.runner.wire import Run
+
+MAX_WAITING = 256  # tasks that have lent their slot; each is a process
+
+
+class Crew:
+    def __init__(
+        self, setting: Setting, room: Room, tell: Callable[[Marker], None], private: list[int]
+    ) -> None:
+        self.setting, self.room, self._tell = setting, room, tell
+        self.lanes: dict[WorkerProcess, Lane] = {}
+        self.freed = False  # a slot has become free
+        self.lease = 0.0
+        self.pipes = select.poll()
+        self._private = private  # the runner's own descriptors
+        self._lending: set[Lane] = set()
+        self._spare: list[WorkerProcess] = []
+        self._owners: dict[int, WorkerProcess] = {}  # by pipe
+        self._workers: dict[int, WorkerProcess] = {}  # by process id
+
+    @property
+    def is_busy(self) -> bool:
+        return len(self.lanes) > len(self._lending)
+
+    @property
+    def is_lending(self) -> bool:
+        return bool(self._lending)
+
+    def renew_lease(self, until: float) -> None:
+        self.lease = until
+        for worker in self.lanes:
+            worker.board.lease = until
+
+    def start(self, label: Label, data: bytes, fresh: bool, now: float) -> Parcel:
+        parcel = PARCELS.decode(data)
+        slot = self.room.take(label.cores, label.memory, label.gpus)
+        # Libraries read their thread count and GPUs once, when they are imported.
+        character = (parcel.resources.cpus, slot.gpus)
+        worker = next((spare for spare in reversed(self._spare) if spare.character == character), None)
+        if worker:
+            self._spare.remove(worker)
+        else:
+            with contextlib.suppress(Exception):  # the worker will report it
+                find_entry(parcel.groups[0].entry)
+            worker = self._hire(character)
+        self.lanes[worker] = Lane(self.setting, worker, parcel, slot, self._tell, now)
+        worker.board.lease = self.lease
+        worker.send(Run(Raw(data), slot, fresh))
+        return parcel
+
+    def read(self, pipe: int, now: float) -> None:
+        worker = self._owners.get(pipe)
+        if worker is None:
+            return
+        lane = self.lanes.get(worker)
+        # Reports first: they say which task printed.
+        heard = self._read_reports(worker, now)
+        if pipe != worker.reports:
+            heard = self._read_printed(worker, 1 if pipe == worker.stdout else 2)
+        if not heard and select.POLLHUP & dict(self.pipes.poll(0)).get(pipe, 0):
+            self._forget(pipe)
+        if lane and lane.over:
+            self._end_lane(lane)
+
+    def reap(self, now: float) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if worker := self._workers.get(ended[0]):
+                    self._bury(worker, ended[1], now)
+
+    def tick(self, now: float) -> float:
+        """Lend and retake slots, and return when to call again."""
+        due = float("inf")
+        for lane in list(self.lanes.values()):
+            if lane.pause and lane not in self._lending:
+                self._lending.add(lane)
+                self.room.give_back(lane.slot)
+                self.freed |= not lane.mail
+            if lane.wants_slot(now) and (slot := self.room.retake(lane.slot)):
+                self._lending.remove(lane)
+                lane.wake(slot)
+            due = min(due, lane.tick(now))
+        if len(self._lending) > MAX_WAITING:
+            self.park(len(self._lending) - MAX_WAITING)
+        return due
+
+    def is_owed_a_slot(self, now: float) -> bool:
+        return any(lane.wants_slot(now) for lane in self._lending)
+
+    def park(self, most: int) -> None:
+        """Stop tasks that wait, the longest held first."""
+        for lane in [lane for lane in self.lanes.values() if lane in self._lending][:most]:
+            lane.park()
+            self._end_lane(lane)
+
+    def disband(self) -> None:
+        for worker in list(self._workers.values()):
+            self._fire(worker)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.wait()
+
+    def _read_reports(self, worker: WorkerProcess, now: float) -> bool:
+        lane, reports = self.lanes.get(worker), worker.receive()
+        if lane:
+            for report in reports:
+                lane.handle(report, now)
+        return bool(reports)
+
+    def _read_printed(self, worker: WorkerProcess, stream: Literal[1, 2]) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(worker.stdout if stream == 1 else worker.stderr, 1 << 16)
+            if data and (lane := self.lanes.get(worker)):
+                lane.keep_printed(stream, data)
+            return bool(data)
+        return False
+
+    def _bury(self, worker: WorkerProcess, status: int, now: float) -> None:
+        lane = self.lanes.get(worker)
+        if lane is None:
+            self._fire(worker)
+            return
+        worker.signal(signal.SIGKILL, worker_too=True)
+        while self._read_reports(worker, now):
+            pass
+        self._read_printed(worker, 1)
+        self._read_printed(worker, 2)
+        lane.died(status, now)
+        self._end_lane(lane)
+
+    def _end_lane(self, lane: Lane) -> None:
+        del self.lanes[lane.worker]
+        if lane in self._lending:
+            self._lending.remove(lane)
+        else:
+            self.room.give_back(lane.slot)
+        self.freed = True
+        if lane.spoilt:
+            self._fire(lane.worker)
+        else:
+            self._spare.append(lane.worker)
+            if len(self._spare) > self.setting.brief.cores + 2:
+                self._fire(self._spare[0])
+
+    def _hire(self, character: object) -> WorkerProcess:
+        others = [*self._private, *(pipe for worker in self._workers.values() for pipe in worker.descriptors)]
+        worker = WorkerProcess(self.setting, others, character)
+        self._workers[worker.pid] = worker
+        for pipe in (worker.reports, worker.stdout, worker.stderr):
+            self._owners[pipe] = worker
+            self.pipes.register(pipe, select.POLLIN)
+        return worker
+
+    def _fire(self, worker: WorkerProcess) -> None:
+        del self._workers[worker.pid]
+        if worker in self._spare:
+            self._spare.remove(worker)
+        for pipe in (worker.reports, worker.stdout, worker.stderr):
+            self._forget(pipe)
+        worker.destroy()
+
+    def _forget(self, pipe: int) -> None:
+        if self._owners.pop(pipe, None):
+            self.pipes.unregister(pipe)

@@ -1,0 +1,75 @@
+"""Writing a runner's markers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import deque
+
+from msgspec.structs import replace
+
+from hpcflow.graph.context import Outcome
+from hpcflow.instance.logs import LogWriter
+from hpcflow.instance.markers import Finished, Marker
+from hpcflow.instance.pacing import Allowance
+
+LOST = Outcome("lost")
+LONG_TASK = 1.0
+
+
+class Reporter:
+    """Holds back an outcome that a signal to the whole job may have caused, and all that follows it.
+
+    A scheduler signals a task and its runner in no fixed order, so such an outcome counts only if
+    the runner outlives it by a grace period.
+    """
+
+    def __init__(self, path: str, grace: float, allowance: Allowance, bell: int | None) -> None:
+        self._log = LogWriter(path)
+        self._grace, self._allowance, self._bell = grace, allowance, bell
+        self._held: deque[tuple[float, Marker]] = deque()
+        self._due: list[Marker] = []
+        self._unflushed = False
+        self.written_at = 0.0
+
+    def add(self, marker: Marker, now: float) -> None:
+        delay = 0.0
+        if type(marker) is Finished:
+            if marker.outcome.reason not in ("ok", "lost", "cancelled") or marker.outcome.then:
+                delay = self._grace
+            elif marker.seconds > LONG_TASK:  # a program may answer SIGTERM by exiting with 0
+                delay = self._grace / 20
+        if delay or self._held:
+            self._held.append((now + delay if delay else 0, marker))
+        else:
+            self._due.append(marker)
+
+    def add_at_once(self, marker: Marker) -> None:
+        self._due.append(marker)
+
+    def disown(self) -> None:
+        """The job is being ended, so what is held back in doubt was its doing."""
+        for until, marker in self._held:
+            self._due.append(replace(marker, outcome=LOST) if until else marker)
+        self._held.clear()
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def write(self, now: float, urgent: bool = False) -> float:
+        """Write what is due, and return when to call again."""
+        while self._held and self._held[0][0] <= now:
+            self._due.append(self._held.popleft()[1])
+        if self._due:
+            self._log.append(self._due)
+            self._due, self._unflushed, self.written_at = [], True, now
+            if self._bell is not None:
+                with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                    os.write(self._bell, b"!")
+        if self._unflushed and (urgent or self._allowance.free_at <= now):
+            self._log.flush()
+            self._allowance.spend(1, now)
+            self._unflushed = False
+        again = self._allowance.free_at if self._unflushed else float("inf")
+        return min(again, self._held[0][0]) if self._held else again
