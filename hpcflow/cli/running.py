@@ -1,0 +1,84 @@
+"""The commands that start, continue and end runs."""
+
+from __future__ import annotations
+
+import functools
+
+import click
+
+from hpcflow.cli.options import instance_argument, run_options, workflow_options
+from hpcflow.graph.front_end import Request
+from hpcflow.run.options import RunOptions
+from hpcflow.run.workflows import front_end_for
+
+_workflow = click.argument("workflow", type=click.Path())
+
+
+@click.command(epilog="Example: hpcflow submit examples/sum-numbers --set numberOfPoints=100 --backend slurm")
+@_workflow
+@run_options
+@workflow_options
+def submit(request: Request, options: RunOptions) -> int:
+    """Run a workflow: a FlowIR package, a YAML file or a Python file."""
+    from hpcflow.run import start
+
+    return start.submit(front_end_for(request), request, options)
+
+
+@click.command(epilog="Example: hpcflow plan examples/sum-numbers --set numberOfPoints=1000000")
+@_workflow
+@workflow_options
+@click.option("--json", "as_json", is_flag=True, help="Every task, for scripts.")
+def plan(request: Request, as_json: bool) -> None:
+    """Check a workflow and list its tasks, without running it."""
+    from hpcflow.graph.front_end import open_front_end
+    from hpcflow.views.plan import show_plan
+
+    show_plan(open_front_end(front_end_for(request)).load(request), as_json)
+
+
+@click.command(epilog="Example: hpcflow resume --update --set numberOfPoints=200")
+@instance_argument
+@click.option("--update", is_flag=True, help="Take up edited scripts, inputs, variables and resources.")
+@click.option("--rerun", multiple=True, metavar="TASK", help="Run this task again, and all that follows it.")
+@click.option("--once", is_flag=True, help="Do what can be done now and return, as from cron.")
+@functools.partial(run_options, without=("instance",))
+@workflow_options
+def resume(
+    instance: str | None,
+    update: bool,
+    rerun: tuple[str, ...],
+    once: bool,
+    request: Request,
+    options: RunOptions,
+) -> int:
+    """Continue a run. Finished tasks stay finished."""
+    from hpcflow.instance.manifest import find_instance
+    from hpcflow.run import resume
+
+    if not update and request != Request(source="", cwd=request.cwd):
+        raise click.UsageError("Changing the workflow's inputs or variables needs --update.")
+    how = resume.Resumption(update=request if update else None, rerun=rerun, once=once)
+    return resume.resume(find_instance(instance), options, how)
+
+
+@click.command(epilog="Example: hpcflow submit workflow.py --detach && hpcflow wait")
+@instance_argument
+def wait(instance: str | None) -> int:
+    """Wait until a run ends, and print its results."""
+    from hpcflow.instance.manifest import find_instance
+    from hpcflow.run.control import await_end
+    from hpcflow.views.ending import show_ending
+
+    layout = find_instance(instance)
+    return show_ending(layout, await_end(layout))
+
+
+@click.command(epilog="Example: hpcflow cancel sum-numbers-*.instance")
+@instance_argument
+def cancel(instance: str | None) -> None:
+    """End a run and its jobs. It can be resumed later."""
+    from hpcflow.instance.manifest import find_instance
+    from hpcflow.run import control
+
+    control.cancel(find_instance(instance))

@@ -1,0 +1,178 @@
+"""Continuing a run: after a crash, after a failure, or with edits."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import time
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hpcflow.backend import open_backend
+from hpcflow.errors import InputError, Problem, did_you_mean
+from hpcflow.graph.front_end import Request, open_front_end
+from hpcflow.instance import manifest as instances
+from hpcflow.instance.epochs import BEAT, LEASE, journal_path, live_head
+from hpcflow.instance.journal import Defined, Record, Reopened, Settings
+from hpcflow.instance.layout import Layout
+from hpcflow.instance.manifest import Manifest
+from hpcflow.processes import host_of, is_alive
+from hpcflow.run.options import RunOptions
+from hpcflow.run.session import HeadAlive, Session
+from hpcflow.run.sources import edited_sources, note_sources
+from hpcflow.run.workflows import check_workflow
+from hpcflow.site.loading import choose_site
+from hpcflow.state.run import RunState
+from hpcflow.state.tasks import DONE
+from hpcflow.units import counted
+from hpcflow.views.console import say, show, shown_path
+from hpcflow.views.ending import show_ending
+
+MAX_CHANGES_SHOWN = 50
+
+
+class Resumption(Struct, kw_only=True):
+    update: Request | None = None  # workflow options to add to those of the run
+    rerun: tuple[str, ...] = ()
+    once: bool = False
+
+
+def take_over(layout: Layout) -> Session:
+    """A session for an instance whose head is gone. Only time can tell that of one on another host."""
+    manifest = instances.read_manifest(layout)
+    instances.protect_from_others()
+    head = live_head(layout)
+    if head and not (head[1] and is_alive(head[1])):
+        if head[1]:
+            say(f"Waiting up to {LEASE:.0f}s to see whether the head on {host_of(head[1])} is alive.")
+        size = os.path.getsize(journal_path(layout, head[0]))
+        deadline = time.monotonic() + LEASE + BEAT
+        while live_head(layout) == head and time.monotonic() < deadline:
+            if os.path.getsize(journal_path(layout, head[0])) != size:
+                break
+            time.sleep(0.2)
+    session = Session(layout, manifest)
+    if not session.state.defined:
+        raise InputError(
+            Problem(f"{shown_path(layout.root)} was cut short before it began.", "Submit it again.")
+        )
+    return session
+
+
+def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
+    try:
+        session = take_over(layout)
+    except HeadAlive:
+        if how.once:  # the last pass is still at work
+            return 0
+        raise
+    state = session.state
+    revising = how.update is not None or how.rerun
+    if state.ended and not revising and (how.once or state.ended.ending == "done"):
+        return show_ending(layout, state)
+    if (revising or options.site or options.backend) and not state.ended:
+        where = shown_path(layout.root)
+        fix = f"First finish it with `hpcflow resume {where}`, or end it with `hpcflow cancel {where}`."
+        raise InputError(Problem("this run has not ended, so it cannot be changed.", fix))
+
+    settings = _settings(state.settings, options)
+    records: list[Record] = []
+    if state.ended or (state.stopping and state.stopping.ending == "failed" and not how.once):
+        records.append(Reopened(_find_tasks(state, how.rerun)))
+    if how.update is not None:
+        records.append(_update(session, how.update, settings, options.dry_run))
+    elif edited := edited_sources(layout):
+        say(f"note: {edited} has been edited since. This runs it as submitted; --update takes up edits.")
+    if revising or options.dry_run:
+        _show_changes(layout, records, options.dry_run)
+    return 0 if options.dry_run else session.lead(records, settings, options.detach, how.once)
+
+
+def _settings(old: Settings, options: RunOptions) -> Settings:
+    site = old.site
+    if options.site or options.backend:
+        with contextlib.closing(open_backend(choose_site(options.site, options.backend))) as backend:
+            site = backend.survey()
+    return Settings(
+        site=site,
+        slots=options.slots or old.slots,
+        keep_going=options.keep_going or old.keep_going,
+        retries=old.retries if options.retries is None else options.retries,
+    )
+
+
+def _find_tasks(state: RunState, patterns: tuple[str, ...]) -> list[int]:
+    graph, tasks = state.graph, []
+    for pattern in patterns:
+        if (task := graph.find(pattern)) is not None:
+            tasks.append(task)
+            continue
+        found = [
+            task
+            for node in graph.nodes
+            if node.listed
+            for task in graph.tasks_of(node)
+            if pattern == node.group.name or fnmatch.fnmatchcase(graph.name_of(task), pattern)
+        ]
+        if not found:
+            names = (node.group.task_name(0) for node in graph.nodes if node.listed)
+            fix = did_you_mean(pattern, names, "See `hpcflow ls`.")
+            raise InputError(Problem(f"there is no task {pattern!r}.", fix, "--rerun"))
+        tasks += found
+    return tasks
+
+
+def _update(session: Session, extra: Request, settings: Settings, dry_run: bool) -> Defined:
+    layout, manifest = session.layout, session.manifest
+    request = _merged(manifest.request, extra)
+    workflow = open_front_end(manifest.front_end).load(request)
+    check_workflow(workflow, settings.site)
+    for warning in workflow.warnings:
+        say(f"warning: {warning}")
+    if dry_run:
+        return Defined(list(workflow.fingerprinted(layout.root)))
+    groups = workflow.install(layout.root)
+    session.manifest = Manifest(
+        id=manifest.id, name=manifest.name, front_end=manifest.front_end, request=request
+    )
+    instances.write_manifest(layout, session.manifest)
+    note_sources(layout, workflow)
+    return Defined(list(groups))
+
+
+def _merged(old: Request, extra: Request) -> Request:
+    def from_here(paths: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(os.path.join(extra.cwd, path) for path in paths)
+
+    def replacing(before: tuple[str, ...], after: tuple[str, ...]) -> tuple[str, ...]:
+        """A file replaces the earlier one that had its name in the instance."""
+        entries = [entry for text in before for entry in text.split(",")]
+        entries += from_here(tuple(entry for text in after for entry in text.split(",")))
+        return tuple({os.path.basename(entry).rpartition(":")[2]: entry for entry in entries}.values())
+
+    return replace(
+        old,
+        inputs=replacing(old.inputs, extra.inputs),
+        data=replacing(old.data, extra.data),
+        variable_files=old.variable_files + from_here(extra.variable_files),
+        platform=extra.platform or old.platform,
+        manifest=os.path.join(extra.cwd, extra.manifest) if extra.manifest else old.manifest,
+        dependencies=old.dependencies + extra.dependencies,
+        settings={**old.settings, **extra.settings},
+    )
+
+
+def _show_changes(layout: Layout, records: list[Record], dry_run: bool) -> None:
+    from hpcflow.state.loading import load_state
+
+    state, _ = load_state(layout)  # a copy to try them on
+    for record in records:
+        state.apply(record)
+    changes = [f"{name}: {why}" for name, why in state.reviser.changes]
+    if not dry_run and len(changes) > MAX_CHANGES_SHOWN:
+        changes[MAX_CHANGES_SHOWN:] = [f"and {len(changes) - MAX_CHANGES_SHOWN:,} more"]
+    counts = state.graph.counts
+    changes.append(f"{counted(sum(counts[:DONE]), 'task')} to run; {counts[DONE]:,} stay done.")
+    (show if dry_run else say)("\n".join(changes))

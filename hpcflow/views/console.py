@@ -1,0 +1,44 @@
+"""Writing to a terminal that may have gone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+from typing import TextIO
+
+_CONTROLS = r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+
+
+def write(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+        stream.flush()
+    except UnicodeEncodeError:
+        write(stream, text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+    except OSError:  # a closed terminal or pipe must not end the run
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say(text: str) -> None:
+    """Progress and errors."""
+    write(sys.stderr, text + "\n")
+
+
+def show(text: str) -> None:
+    """Results."""
+    write(sys.stdout, text + "\n")
+
+
+def as_text(text: str) -> str:
+    """A task's own words, without what would steer the terminal."""
+    return re.sub(_CONTROLS, "", text)
+
+
+def shown_path(path: str) -> str:
+    """A path as the user would type it here."""
+    with contextlib.suppress(OSError):
+        path = path.removeprefix(os.getcwd() + "/")
+    return path if re.fullmatch(r"[\w@%+=:,./#-]+", path) else "'" + path.replace("'", "'\\''") + "'"
