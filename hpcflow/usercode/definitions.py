@@ -27,7 +27,7 @@ _Dotted = tuple[str, ...]
 
 class Reach(NamedTuple):
     digest: str
-    attributes: frozenset[str]  # every name that follows a dot
+    names: frozenset[_Dotted]
 
 
 def reach(definition: object) -> Reach | None:
@@ -71,23 +71,19 @@ def _reach(code: Code, own: frozenset[tuple[str, str]]) -> Reach:
             statements[index] = statement = _statement(node, is_own)
             wanted += [(path, name) for name in statement.names]
     texts = sorted("\n".join(found[index].text for index in sorted(found)) for found in taken.values())
-    attributes = (each.attributes for found in taken.values() for each in found.values())
-    return Reach(
-        blake2b("\0".join(texts).encode(), digest_size=12).hexdigest(), frozenset().union(*attributes)
-    )
+    names = (each.names for found in taken.values() for each in found.values())
+    return Reach(blake2b("\0".join(texts).encode(), digest_size=12).hexdigest(), frozenset().union(*names))
 
 
 class _Statement(NamedTuple):
     text: str
     names: set[_Dotted]
-    attributes: set[str]
 
 
 @lru_cache(maxsize=65536)
 def _statement(top: ast.AST, without_resources: bool) -> _Statement:
     words: list[str] = []
     names: set[_Dotted] = set()
-    attributes: set[str] = set()
     ignored = set(_resources(top)) if without_resources else set()
     inner: set[ast.AST] = set()  # the `a.b` of `a.b.c`
     stack: list[object] = [top]
@@ -107,19 +103,18 @@ def _statement(top: ast.AST, without_resources: bool) -> _Statement:
             if node not in inner and (dotted := _dotted(node)):
                 names.add(dotted)
             if isinstance(node, ast.Attribute):
-                attributes.add(node.attr)
                 inner.add(node.value)
         else:
             words.append(hex(node) if type(node) is int else ascii(node))
     if {("globals",), ("eval",), ("exec",)} & names:
         names.add((_ALL,))
-    return _Statement(" ".join(words), names, attributes)
+    return _Statement(" ".join(words), names)
 
 
 def _resources(node: ast.AST) -> Iterator[ast.AST]:
     """`resources = ...` in a class, and `resources=...` in a decorator."""
     if isinstance(node, ast.ClassDef):
-        yield from (each for each in node.body if _assigned(each) == ["resources"])
+        yield from (each for each in node.body if _assigned(each) in (["resources"], ["max_running"]))
     for decorator in getattr(node, "decorator_list", ()):
         yield from (each for each in getattr(decorator, "keywords", ()) if each.arg == "resources")
 
@@ -133,7 +128,9 @@ def _dotted(node: ast.AST) -> _Dotted:
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
         node = node.value
-    return (node.id, *reversed(parts)) if isinstance(node, ast.Name) else ()
+    return (
+        (node.id, *reversed(parts)) if isinstance(node, ast.Name) else ("", *reversed(parts)) if parts else ()
+    )
 
 
 def _assigned(node: ast.AST) -> list[str]:
@@ -150,10 +147,14 @@ def _assigned(node: ast.AST) -> list[str]:
     return names if len(names) == len(flat) else []
 
 
+def is_main_guard(node: ast.If) -> bool:
+    test = ast.dump(node.test)
+    return "'__name__'" in test and "'__main__'" in test and "NotEq" not in test
+
+
 def _is_launch(node: ast.stmt) -> bool:
-    """`if __name__ == "__main__":`, or a bare `Automation(Main).run()`."""
     if isinstance(node, ast.If):
-        return not node.orelse and "'__main__'" in ast.dump(node.test) and "NotEq" not in ast.dump(node.test)
+        return not node.orelse and is_main_guard(node)
     return isinstance(node, ast.Expr) and "'Automation'" in ast.dump(node)
 
 

@@ -21,7 +21,7 @@ _NO_SHARING = 2  # the last version of marshal that ignores the identity of obje
 # What Python adds to a class, or what does not change a task's result.
 _INCIDENTAL = frozenset(
     "__module__ __doc__ __dict__ __weakref__ __slotnames__ __firstlineno__ __static_attributes__ "  # noqa: SIM905
-    "__annotations__ __annotate_func__ __dataclass_fields__ _abc_impl resources".split()
+    "__annotations__ __annotate_func__ __dataclass_fields__ _abc_impl resources max_running".split()
 )
 
 
@@ -51,12 +51,16 @@ def fingerprint(obj: object, root: str = "") -> str:
         sys.setrecursionlimit(limit)
 
 
-def mentions(definition: object, word: str) -> bool:
-    """Whether a function or class may use the attribute `word`. True where its source is not known."""
+def attribute_uses(definition: object, attribute: str) -> set[tuple[str, ...]]:
+    """The names that follow each use of `.attribute` in what a function or class may run.
+
+    Code whose source is not known counts as using all of it.
+    """
     from hpcflow.usercode.definitions import reach
 
     found = reach(definition) if is_importable(definition) else None
-    return found is None or word in found.attributes
+    chains = found.names if found else [(attribute,)]
+    return {chain[chain.index(attribute) + 1 :] for chain in chains if attribute in chain}
 
 
 class _Walk:

@@ -13,11 +13,17 @@ from collections.abc import Sequence
 from functools import cached_property
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
+from typing import Any
 
 from hpcflow.errors import HpcflowError, InputError, Problem
 from hpcflow.usercode.sources import Sources, saved_sources
 
 SCRIPT = "__workflow__"  # the script's `__name__`, unless Python itself ran it
+_SEEDING = rb"(?m)^\w.*(?:seed\(|(?:default_rng|Random|RandomState)\(\))"
+
+
+class EndOfScript(BaseException):
+    """Raised by a script that would start a run while it is being imported. The rest of it is skipped."""
 
 
 class _CopyLoader(SourceFileLoader):
@@ -35,6 +41,7 @@ class Code:
         self.script: ModuleType | None = None
         self.importing = False  # the script's top level is running
         self.root = ""  # the instance that a worker has opened it for
+        self.directory = ""  # the launch directory, or the instance if this host has none
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         found = PathFinder.find_spec(name, path)
@@ -56,24 +63,38 @@ class Code:
         sources = self.sources
         module = sys.modules[SCRIPT] = ModuleType(SCRIPT)
         module.__file__, module.__package__ = sources.script, sources.package or None
+        self._run(sources.files[sources.script], module)
+        self.script = module
+        return module
+
+    def run_guard(self) -> None:
+        """Run what the imported script has under `if __name__ == "__main__":`."""
+        import ast
+
+        from hpcflow.usercode.definitions import is_main_guard
+
+        assert self.script
+        top = ast.parse(self.sources.files[self.sources.script]).body
+        body = [
+            each for node in top if isinstance(node, ast.If) and is_main_guard(node) for each in node.body
+        ]
+        self._run(ast.Module(body, []), self.script)
+
+    def _run(self, source: Any, module: ModuleType) -> None:
+        path = self.sources.script
         self.importing = True
         try:
-            exec(
-                compile(sources.files[sources.script], sources.script, "exec", dont_inherit=True),
-                vars(module),
-            )
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        except EndOfScript:
+            pass
         except HpcflowError:
             raise
         except (Exception, SystemExit) as error:
             from hpcflow.usercode.tracebacks import user_traceback
 
-            raise InputError(
-                Problem(f"cannot be imported.\n{user_traceback(error)}", "", sources.script)
-            ) from None
+            raise InputError(Problem(f"cannot be imported.\n{user_traceback(error)}", where=path)) from None
         finally:
             self.importing = False
-        self.script = module
-        return module
 
     @cached_property
     def guarded(self) -> set[bytes]:
@@ -96,7 +117,10 @@ def activate(sources: Sources, script: ModuleType | None = None) -> Code:
     if _active:
         sys.meta_path.remove(_active)
         for name, module in list(sys.modules.items()):
-            if isinstance(getattr(module, "__loader__", None), _CopyLoader):
+            if (
+                name != "__main__"
+                and getattr(module, "__dict__", {}).get("__file__") in _active.sources.files
+            ):
                 del sys.modules[name]
     _active = Code(sources)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _active)
@@ -122,13 +146,21 @@ def open_code(root: str) -> Code:
     if code and code.root == root:
         return code
     sources = saved_sources(root)
-    os.chdir(sources.cwd if os.path.isdir(sources.cwd) else root)
-    # A worker that was forked from the launching process has imported it all already.
-    if not code or code.sources != sources:
+    directory = sources.cwd if os.path.isdir(sources.cwd) else root
+    os.chdir(directory)
+    # A worker that was forked from the launching process has imported it all already. But it must not
+    # draw the same random numbers as the other workers, unless the script asks for that.
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if (
+        not code
+        or code.sources != sources
+        or any(re.search(_SEEDING, text) for text in sources.files.values())
+    ):
         code = activate(sources)
     if sources.script:
         sys.modules["__main__"] = code.script or code.run_script()
-    code.root = root
+    code.root, code.directory = root, directory
     return code
 
 

@@ -83,22 +83,35 @@ class Sources(Struct):
         write_whole(_path(root), [msgpack.encode(self)])
 
 
-def read_sources(script: str, cwd: str, *, package: str = "", modules: Iterable[str] = ()) -> Sources:
+def read_sources(
+    script: str, cwd: str, *, package: str | None = None, modules: Iterable[str] = ()
+) -> Sources:
     """Read a script and what it names. `modules` are wanted even if it does not name them."""
     script = script and os.path.realpath(os.path.join(cwd, script))
-    folder = os.path.dirname(script) if script else cwd
-    if not package and script.endswith("/__main__.py") and os.path.exists(f"{folder}/__init__.py"):
-        package = os.path.basename(folder)
-    for _ in filter(None, package.split(".")):
-        folder = os.path.dirname(folder)
-    sources = Sources(script, folder, package, cwd)
+    sources = Sources(script, os.path.dirname(script) or cwd, "", cwd)
     try:
         if script:
             sources.read(script)
     except OSError as error:
         raise InputError(Problem(f"cannot be read: {error.strerror}.", where=script)) from None
-    sources.include([*modules, package.partition(".")[0]])
+    sources.package = _package_of(script, sources.files.get(script, b"")) if package is None else package
+    for _ in filter(None, sources.package.split(".")):
+        sources.folder = os.path.dirname(sources.folder)
+    sources.include([*modules, sources.package.partition(".")[0]])
     return sources
+
+
+def _package_of(script: str, text: bytes) -> str:
+    """The package of a script that is meant for `python -m`."""
+    folder, name = os.path.split(os.path.dirname(script))
+    parts = [name]
+    while os.path.exists(f"{folder}/__init__.py"):
+        folder, name = os.path.split(folder)
+        parts.insert(0, name)
+    own_import = rb"(?m)^(?:from \.|(?:from|import) %s\.)" % re.escape(os.fsencode(parts[0]))
+    nested = os.path.isdir(f"{os.path.dirname(script)}/{parts[0]}")  # as in project/project/
+    meant = script.endswith("/__main__.py") or (re.search(own_import, text) and not nested)
+    return ".".join(parts) if meant and all(map(str.isidentifier, parts)) else ""
 
 
 def saved_sources(root: str) -> Sources:

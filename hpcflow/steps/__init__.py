@@ -1,0 +1,1 @@
+"""The steps front end: Python classes that create each other and pass promises."""

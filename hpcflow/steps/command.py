@@ -1,0 +1,153 @@
+"""A step that runs a shell line."""
+
+from __future__ import annotations
+
+import os
+import re
+import textwrap
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from string import Formatter
+from typing import Any, ClassVar
+
+from hpcflow.errors import HpcflowError, did_you_mean
+from hpcflow.steps.execution import current
+from hpcflow.steps.fields import Output, fields_of
+from hpcflow.steps.parsing import parse
+from hpcflow.steps.shell import Line, split
+from hpcflow.steps.step import Step, Unsuccessful
+from hpcflow.steps.types import is_file, is_optional
+
+SCRIPT = ".command.sh"  # a file, since an argument can hold only 128 KB
+
+
+class Command(Step):
+    """Runs `command` with bash in the step's own folder, stopping at the first error, even in a pipe.
+
+    `{name}` is an input, quoted for the shell, or the path of an output. An output that is not a File
+    is read from the text of its file.
+    """
+
+    command: ClassVar[str]
+    _spawns_ = True
+
+    @classmethod
+    def _products_(cls) -> dict[str, str]:
+        outputs = fields_of(cls).outputs
+        if not hasattr(cls, "command"):
+            raise TypeError(f"{cls.__name__} must define command, its shell line.")
+        for template in (cls.command, *(output.path for output in outputs.values())):
+            if isinstance(template, str):
+                cls._check_names(template)
+        certain = {name: _path(field) for name, field in outputs.items() if is_file(field.type)}
+        return {
+            name: path
+            for name, path in certain.items()
+            if "{" not in path and not is_optional(outputs[name].type)
+        }
+
+    @classmethod
+    def _knows(cls, field: str) -> bool:
+        name = _first_name(field)
+        return hasattr(cls, name) or name in ("name_", "full_name_")
+
+    @classmethod
+    def _check_names(cls, template: str) -> None:
+        for _, field, _ in split(template, cls._knows):
+            if field and not cls._knows(field):
+                inputs, outputs = fields_of(cls)
+                fix = did_you_mean(
+                    field, [*inputs, *outputs], "To give braces to the shell, double them all."
+                )
+                raise TypeError(f"{cls.__name__} uses {{{field}}}, which is not an input or an output. {fix}")
+
+    def execute(self) -> None:
+        ctx, outputs = current().ctx, fields_of(type(self)).outputs
+        paths = {name: self._output_path(field) for name, field in outputs.items()}
+        script = f"set -eo pipefail\n{self._shell_line(paths)}\n"
+        launch = os.getcwd()
+        ctx.enter()
+        for folder in filter(None, {os.path.dirname(path) for path in paths.values()}):
+            os.makedirs(folder, 0o755, exist_ok=True)
+        with open(os.open(SCRIPT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644), "wb") as file:
+            file.write(os.fsencode(script))
+        outcome = ctx.run(["bash", SCRIPT], os.environ)
+        if outcome.reason != "ok":
+            raise Unsuccessful(outcome)
+        # None is assigned until all are known to be good.
+        values = {name: self._collect(outputs[name], os.path.join(ctx.folder, paths[name])) for name in paths}
+        for name, value in values.items():
+            setattr(self, name, value)
+        os.chdir(launch)
+
+    def _value(self, field: str, paths: Mapping[str, str]) -> Any:
+        name = _first_name(field)
+        known = {"resources": current().ctx.resources, **vars(self), **paths}
+        return Formatter().get_field(
+            field, (), {name: known[name] if name in known else getattr(self, name)}
+        )[0]
+
+    def _output_path(self, output: Output[Any]) -> str:
+        parts = split(_path(output), self._knows)
+        path = "".join(
+            text + (format(self._value(field, {}), spec) if field else "") for text, field, spec in parts
+        )
+        path = os.path.normpath(path)
+        if os.path.isabs(path) or path.split("/")[0] == "..":
+            raise HpcflowError(
+                f"the {output.label(self.full_name_)} has the path {path}, outside the step's folder.\n"
+                "  Write it there, and copy it out with publish()."
+            )
+        return f"./{path}" if path.startswith("-") else path
+
+    def _shell_line(self, paths: Mapping[str, str]) -> str:
+        line = Line()
+        for text, field, spec in split(textwrap.dedent(self.command).strip(), self._knows):
+            line.add_syntax(text)
+            try:
+                line.add_words(_words(self._value(field, paths), spec) if field else [])
+            except ValueError as error:
+                raise HpcflowError(
+                    f"{{{field}}} cannot be put in the command of {self.full_name_}: {error}."
+                ) from None
+        return line.text
+
+    def _collect(self, output: Output[Any], path: str) -> object:
+        label = output.label(self.full_name_)
+        if not os.path.exists(path):
+            if is_optional(output.type):
+                return None
+            raise HpcflowError(f"the command succeeded, but did not write the {label}: {path}")
+        if is_file(output.type):
+            return path
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read().rstrip("\n")
+        try:
+            return parse(output.type, text)
+        except ValueError as error:
+            raise HpcflowError(f"the {label} cannot be read from {path}: {error}") from None
+
+
+def _path(output: Output[Any]) -> str:
+    return output.path or output.attribute
+
+
+def _first_name(field: str) -> str:
+    return re.split(r"[.\[]", field)[0]
+
+
+def _words(value: Any, spec: str) -> list[str]:
+    if isinstance(value, os.PathLike):
+        return [os.path.abspath(value)]  # the command runs in another folder
+    if isinstance(value, Enum):
+        return _words(value.value, spec)
+    if isinstance(value, bool):
+        return [str(value).lower()]
+    if isinstance(value, bytes):
+        return [os.fsdecode(value)]
+    if isinstance(value, Mapping):
+        value = value.values()
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        items = sorted(value) if isinstance(value, (set, frozenset)) else value
+        return [word for item in items for word in _words(item, spec)]
+    return [] if value is None else [format(value, spec)]

@@ -1,0 +1,182 @@
+"""The settings in `configs/`, which every step can read."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from hpcflow.errors import InputError, Problem, did_you_mean
+from hpcflow.instance.files import write_whole
+from hpcflow.instance.layout import Layout
+from hpcflow.usercode.fingerprints import attribute_uses, fingerprint
+
+FOLDER = "configs"
+
+
+class MissingSetting(AttributeError, KeyError):
+    """So that both `getattr` with a default and `except KeyError` work."""
+
+    __str__ = AttributeError.__str__
+
+
+class Config:
+    """A read-only section. Read it by attribute or by key; `.data` is a plain dict.
+
+    A setting hides a method of the same name, so that one may be called `items` or `data`.
+    """
+
+    _settings_: dict[Any, Any]
+    _prefix_: str
+
+    def __init__(self, settings: dict[Any, Any], prefix: str = "") -> None:
+        vars(self).update(_settings_=settings, _prefix_=prefix)
+
+    def __getattribute__(self, name: str) -> Any:
+        settings = object.__getattribute__(self, "__dict__")["_settings_"]
+        return self[name] if name in settings else object.__getattribute__(self, name)
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        settings, prefix = self._settings_, self._prefix_
+        if key not in settings:
+            fix = did_you_mean(str(key), map(str, settings), f"Add it to a file in {FOLDER}/.")
+            raise MissingSetting(f"There is no setting '{prefix}{key}'. {fix}")
+        value = settings[key]
+        return Config(value, f"{prefix}{key}.") if isinstance(value, dict) else _plain(value)
+
+    def __setattr__(self, name: Any, value: object = None) -> None:
+        raise TypeError(f"The setting '{self._prefix_}{name}' is read-only. Override it with --set.")
+
+    __setitem__ = __delattr__ = __delitem__ = __setattr__
+
+    @property
+    def data(self) -> Any:
+        return _plain(self._settings_)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def keys(self) -> list[Any]:
+        return list(self)
+
+    def values(self) -> list[Any]:
+        return [self[key] for key in self]
+
+    def items(self) -> list[tuple[Any, Any]]:
+        return [(key, self[key]) for key in self]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._settings_)
+
+    def __len__(self) -> int:
+        return len(self._settings_)
+
+    def __repr__(self) -> str:
+        return repr(self._settings_)
+
+    def __reduce__(self) -> Any:
+        return Config, (self._settings_, self._prefix_)
+
+
+def _plain(value: Any) -> Any:
+    """A copy made of ordinary dicts and lists."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def read_config(folder: str) -> dict[Any, Any]:
+    """Merge the files in name order. Hidden files are editors' leftovers."""
+    folder = f"{folder}/{FOLDER}"
+    settings: dict[Any, Any] = {}
+    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
+        if name.lower().endswith((".yaml", ".yml", ".json")) and not name.startswith("."):
+            _merge(settings, _read_file(f"{folder}/{name}"))
+    return settings
+
+
+def _read_file(path: str) -> dict[Any, Any]:
+    from hpcflow.yaml_source import read_yaml
+
+    # YAML would read JSON too, but takes 1e-3 for text and refuses tabs.
+    content = _read_json(path) if path.lower().endswith(".json") else read_yaml(path, times_as_text=True)
+    if content is not None and not isinstance(content, dict):
+        raise InputError(Problem("must hold settings by name.", "Write each as 'name: value'.", f"{path}:1"))
+    return _plain(content or {})  # type: ignore[no-any-return]
+
+
+def _read_json(path: str) -> object:
+    import json
+
+    try:
+        with open(path, "rb") as file:
+            return json.loads(file.read() or b"{}")
+    except (OSError, ValueError, RecursionError) as error:
+        where = f"{path}:{getattr(error, 'lineno', 1)}"
+        raise InputError(Problem(f"not valid JSON: {getattr(error, 'msg', error)}.", where=where)) from None
+
+
+def _merge(settings: dict[Any, Any], more: Mapping[Any, Any]) -> None:
+    for key, value in more.items():
+        if isinstance(value, dict) and isinstance(settings.get(key), dict):
+            _merge(settings[key], value)
+        else:
+            settings[key] = value
+
+
+def dotted_settings(settings: dict[Any, Any], prefix: str = "") -> dict[str, tuple[dict[Any, Any], Any]]:
+    """Each setting's section and key, by the name that `--set` knows it by."""
+    places = {}
+    for key, value in settings.items():
+        places[f"{prefix}{key}"] = settings, key
+        if isinstance(value, dict):
+            places.update(dotted_settings(value, f"{prefix}{key}."))
+    return places
+
+
+def override(section: dict[Any, Any], key: Any, text: str) -> None:
+    """Text stays text where the setting was text. Raises ValueError."""
+    from hpcflow.steps.parsing import parse
+    from hpcflow.yaml_source import parse_yaml
+
+    old = section[key]
+    if isinstance(old, (str, bool, float)):
+        value = parse(type(old), text)
+    else:
+        value = _plain(parse_yaml(text, f"--set {key}", times_as_text=True))
+        if isinstance(old, int) and isinstance(value, str):
+            value = parse(float, text)
+    _merge(section, {key: value})
+
+
+def save_config(root: str, settings: dict[Any, Any]) -> None:
+    write_whole(_path(root), [pickle.dumps(settings)])
+    saved_config.cache_clear()
+
+
+@lru_cache(maxsize=1)
+def saved_config(root: str) -> Config:
+    with open(_path(root), "rb") as file:
+        return Config(pickle.load(file))
+
+
+def _path(root: str) -> str:
+    return f"{Layout(root).workflow}/config.pickle"
+
+
+def config_digest(root: str, step: type) -> str:
+    """Of the settings that a step's code may read."""
+    read = {}
+    for names in attribute_uses(step, "config_"):
+        value = saved_config(root)._settings_
+        for name in names:
+            if not isinstance(value, dict) or name not in value:
+                break
+            value = value[name]
+        read[names] = value
+    return fingerprint(read) if read else ""

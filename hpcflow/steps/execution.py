@@ -1,0 +1,161 @@
+"""The task that this worker is running: its children's names, and the values that it waits for."""
+
+from __future__ import annotations
+
+import os
+import sys
+from _thread import RLock
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from hpcflow.errors import HpcflowError
+from hpcflow.graph.context import Context, Outcome
+from hpcflow.graph.model import Group
+from hpcflow.graph.values import Delivered, Key, Missing, Value
+from hpcflow.instance.files import DISK_FULL
+from hpcflow.steps.naming import Names
+from hpcflow.usercode.importing import open_code
+from hpcflow.usercode.values import unpack
+
+
+class StepFailed(Exception):
+    """A value will never come. `step` is the full name of the step where the trouble began."""
+
+    step = ""
+
+
+def failure(key: Key, missing: Missing) -> StepFailed:
+    wanted = ".".join(filter(None, key))
+    verb = "failed" if missing.state == "failed" else "did not finish"
+    error = StepFailed(f"{wanted} will never come, because {missing.task} {verb}: {missing.why}")
+    error.step = missing.task
+    return error
+
+
+class Execution:
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self.root = ctx.root
+        self.outputs: dict[str, Value] = {}
+        self.unwatched: list[Key] = []  # of promises made since the last wait
+        self.arrivals: list[Key] = []
+        self.cancelled: set[str] = set()
+        self.chores: set[str] = set()
+        self.files: list[str] = []  # those met while packing a call
+        self.products: dict[Key, str] = {}  # the files behind the outputs of its Commands
+        self.names: Names | None = None
+        self._lock = RLock()  # `execute` may use threads
+
+    def name_child(self, name: str) -> str:
+        with self._lock:
+            self.names = self.names or Names(self.ctx.name)
+            return self.names.claim(name)
+
+    def release_name(self, name: str, full_name: str) -> None:
+        """A call was refused, and may be tried again."""
+        assert self.names
+        self.names.given.remove(name)
+        self.names.labels.remove(full_name[len(self.ctx.name) + 1 :])
+
+    def create(self, *groups: Group) -> None:
+        with self._lock:
+            self.ctx.create(groups)
+
+    def set_output(self, name: str, value: Value) -> None:
+        with self._lock:
+            self.outputs[name] = value
+            self.ctx.output(name, value)
+
+    def wait(self, keys: Collection[Key]) -> None:
+        """Block for one of `keys`. Each block is a round trip, so ask for every promise made so far."""
+        with self._lock:
+            wanted, self.unwatched = self.unwatched, []
+            self.ctx.watch([*wanted, *keys])
+            self.arrivals += self.ctx.wait(keys)
+
+    def delivered(self, key: Key) -> Delivered:
+        values = self.ctx.values
+        while key not in values:
+            self.wait((key,))
+        return values[key]
+
+    def closure(self, keys: Iterable[Key]) -> dict[Key, Delivered]:
+        """Wait for values and all that they hold promises of. The inner ones come first."""
+        done: dict[Key, Delivered] = {}
+        opened: set[Key] = set()
+        stack = list(keys)[::-1]
+        while stack:  # not recursion: an output may be handed up through any number of parents
+            key = stack[-1]
+            value = self.delivered(key)
+            if key not in opened and isinstance(value, Value) and value.needs:
+                opened.add(key)
+                stack += [inner for inner in value.needs if inner not in opened]
+            else:
+                done.setdefault(stack.pop(), value)
+        return done
+
+    def failures(self, keys: Iterable[Key]) -> list[str]:
+        """The steps to blame, if any of these values will never be whole."""
+        missing = {key: value for key, value in self.closure(keys).items() if isinstance(value, Missing)}
+        return [name for key, value in missing.items() for name in (value.task, key[0])]
+
+    def fetch(self, key: Key) -> Any:
+        """A copy of an output. Raises StepFailed."""
+        value = self.delivered(key)
+        if isinstance(value, Missing):
+            raise failure(key, value)
+        return self.load(value)
+
+    def load(self, value: Value) -> Any:
+        """The object, with values in place of its promises."""
+        if not value.needs:
+            return unpack(self.root, value)
+        loaded: dict[Key, object] = {}
+        for key, inner in self.closure(value.needs).items():
+            if isinstance(inner, Missing):
+                raise failure(key, inner)
+            loaded[key] = unpack(self.root, inner, loaded.__getitem__)
+        return unpack(self.root, value, loaded.__getitem__)
+
+
+_current: Execution | None = None
+
+
+def current() -> Execution:
+    if _current is None:
+        raise RuntimeError(
+            "Steps and their promises exist only inside a running step's execute(). "
+            "Start the first one with Automation(Main).run()."
+        )
+    return _current
+
+
+def note_file(path: str) -> None:
+    if _current:
+        _current.files.append(path)
+
+
+def perform(ctx: Context, work: Callable[[Execution], Outcome | None]) -> Outcome | None:
+    """Do a task in the launch directory, and leave the worker as it was for the next."""
+    global _current
+    os.chdir(open_code(ctx.root).directory)
+    streams = sys.stdin, sys.stdout, sys.stderr
+    variables = os.environ._data  # type: ignore[attr-defined]  # a public copy costs more than a task
+    before = variables.copy()
+    _current = Execution(ctx)
+    try:
+        return work(_current)
+    except HpcflowError:
+        raise
+    except (Exception, SystemExit) as error:
+        from hpcflow.usercode.tracebacks import user_traceback
+
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            return Outcome("disk", 1, user_traceback(error))
+        return Outcome("memory" if isinstance(error, MemoryError) else "error", 1, user_traceback(error))
+    finally:
+        _current = None
+        sys.stdin, sys.stdout, sys.stderr = streams
+        if variables != before:
+            os.environ.clear()
+            os.environb.update(before)

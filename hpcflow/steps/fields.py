@@ -1,0 +1,147 @@
+"""The declarations of a step's inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
+
+from hpcflow.steps.promise import promise_of
+from hpcflow.steps.types import is_optional, mismatch, needs_preparing, prepared, type_name
+from hpcflow.usercode.values import Unsendable, pack, unpack
+
+if TYPE_CHECKING:
+    from hpcflow.graph.values import Value
+    from hpcflow.steps.step import Step
+
+T = TypeVar("T")
+
+
+class Field:
+    attribute = ""
+    default: Any = ...
+
+    def __init__(self, type: Any, name: str = "", description: str = "", path: str = "") -> None:
+        self.type, self.name, self.description, self.path = type, name, description, path
+        self.prepares = needs_preparing(type)
+
+    def __set_name__(self, owner: object, attribute: str) -> None:
+        self.attribute = attribute
+
+    def label(self, step: str) -> str:
+        return f"{type(self).__name__.lower()} {self.attribute!r} of step {step!r}"
+
+    def check(self, step: str, value: object) -> None:
+        if (reason := mismatch(self.type, value)) and not (value is None and self.default is None):
+            raise TypeError(f"The {self.label(step)} must be {type_name(self.type)}, but got {reason}.")
+
+    def sendable(self, value: object) -> object:
+        return prepared(self.type, value) if self.prepares else value
+
+    def pack(self, root: str, step: str, value: object) -> Value:
+        try:
+            return pack(root, self.sendable(value), listed=True)
+        except Unsendable as error:
+            raise TypeError(f"The {self.label(step)} cannot be sent: {error}.") from None
+
+
+class Input(Field, Generic[T]):
+    """A value that a step is given. In `execute` it is the step's own copy.
+
+    `name` and `description` are for `run --help`. `path` names a File within a Package's `input` folder.
+    """
+
+    @overload
+    def __init__(
+        self: Input[T | None],
+        type: type[T],
+        *,
+        default: None,
+        name: str = "",
+        description: str = "",
+        path: str = "",
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, type: type[T], *, default: Any = ..., name: str = "", description: str = "", path: str = ""
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Input[Any],
+        type: Any = ...,
+        *,
+        default: Any = ...,
+        name: str = "",
+        description: str = "",
+        path: str = "",
+    ) -> None: ...
+    def __init__(
+        self, type: Any = object, *, default: Any = ..., name: str = "", description: str = "", path: str = ""
+    ) -> None:
+        super().__init__(type, name, description, path)
+        self.default = None if default is ... and is_optional(type) else default
+
+    if TYPE_CHECKING:  # at run time the value is a plain attribute of the step
+
+        def __get__(self, step: object, owner: object = None) -> T: ...
+        def __set__(self, step: object, value: T) -> None: ...
+
+
+class Output(Field, Generic[T]):
+    """A value that a step assigns once. To its parent it is a promise.
+
+    `path` is the file that a Command writes it to.
+    """
+
+    @overload
+    def __init__(self, type: type[T], *, name: str = "", description: str = "", path: str = "") -> None: ...
+    @overload
+    def __init__(
+        self: Output[Any], type: Any = ..., *, name: str = "", description: str = "", path: str = ""
+    ) -> None: ...
+    def __init__(self, type: Any = object, *, name: str = "", description: str = "", path: str = "") -> None:
+        super().__init__(type, name, description, path)
+
+    @overload
+    def __get__(self, step: None, owner: object = None) -> Output[T]: ...
+    @overload
+    def __get__(self, step: Step, owner: object = None) -> T: ...
+    def __get__(self, step: Step | None, owner: object = None) -> Any:
+        if step is None:
+            return self
+        known, name, execution = step.__dict__, self.attribute, step._execution_
+        if name not in known:
+            if execution is None:
+                known[name] = promise_of((step.full_name_, name))
+            elif name in execution.outputs:
+                known[name] = unpack(execution.root, execution.outputs[name], promise_of)
+            else:
+                raise AttributeError(f"The {self.label(step.full_name_)} is read before it is assigned.")
+        return known[name]
+
+    def __set__(self, step: Step, value: T) -> None:
+        name, execution = step.full_name_, step._execution_
+        if execution is None:
+            raise AttributeError(f"The {self.label(name)} can be assigned only by that step.")
+        if self.attribute in execution.outputs:
+            raise AttributeError(f"The {self.label(name)} is assigned twice. The first value may be in use.")
+        if type(value) is not self.type:
+            self.check(name, value)
+        execution.set_output(self.attribute, self.pack(execution.root, name, value))
+
+
+class Fields(NamedTuple):
+    inputs: dict[str, Input[Any]]
+    outputs: dict[str, Output[Any]]
+
+
+def _find_fields(step: type) -> Fields:
+    """A step class's inputs and outputs, with those that it inherits."""
+    members = {name: member for base in reversed(step.__mro__) for name, member in vars(base).items()}
+    return Fields(
+        {name: member for name, member in members.items() if isinstance(member, Input)},
+        {name: member for name, member in members.items() if isinstance(member, Output)},
+    )
+
+
+fields_of: Callable[[type], Fields] = lru_cache(maxsize=1024)(_find_fields)

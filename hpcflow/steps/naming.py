@@ -1,0 +1,47 @@
+"""Steps' full names and folders."""
+
+from __future__ import annotations
+
+import re
+from hashlib import blake2b
+
+ROOT = "main"
+CLAIMS = "published"  # in the front end's folder: which file each published name was taken for
+_unsafe = re.compile(r"[^A-Za-z0-9_.-]").sub
+
+
+class Names:
+    """The names of one parent's children."""
+
+    def __init__(self, parent: str) -> None:
+        self.parent = parent
+        self.given: set[str] = set()
+        self.labels: set[str] = set()  # as they stand in full names
+        self.stems: set[str] = set()  # what comes before each dot in a label
+
+    def claim(self, name: str) -> str:
+        """A new child's full name.
+
+        Siblings `a` and `a.b` would make `a.b` ambiguous, since `a` may have a child `b`. So the later
+        of the two is put in quotes.
+        """
+        if name in self.given:
+            raise ValueError(
+                f"Step with name '{self.parent}.{name}' already exists. Give each its own, as in name_='A'."
+            )
+        label = name if name.isprintable() else ascii(name)[1:-1]
+        while True:
+            stems = [label[:at] for at, letter in enumerate(label) if letter == "."] if "." in label else []
+            if label not in self.labels and label not in self.stems and self.labels.isdisjoint(stems):
+                break
+            label = f'"{label}"'
+        self.given.add(name)
+        self.labels.add(label)
+        self.stems.update(stems)
+        return f"{self.parent}.{label}"
+
+
+def folder_of(full_name: str) -> str:
+    """Steps are spread over 256 folders, whatever their nesting. The digest keeps similar names apart."""
+    digest = blake2b(full_name.encode(), digest_size=7).hexdigest()
+    return f"steps/{digest[:2]}/{_unsafe('_', full_name[-80:]).lstrip('.-')}-{digest[2:]}"

@@ -1,0 +1,106 @@
+"""Values of declared types, from text that a user typed or a program wrote."""
+
+from __future__ import annotations
+
+import json
+import os
+from enum import Enum
+from types import NoneType
+from typing import Any, Literal, Union
+
+from hpcflow.steps.types import (
+    Type,
+    is_file,
+    is_optional,
+    mismatch,
+    shape,
+    type_name,
+    with_files,
+    without_none,
+)
+
+_MISTAKES = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def parse(kind: Any, text: str, folder: str = "") -> Any:
+    """Raises ValueError, saying what was expected. Files are relative to `folder`."""
+    try:
+        return with_files(kind, _checked(kind, text), folder)
+    except _MISTAKES:
+        raise ValueError(f"{text[:80]!r} is not {expectation(kind)}.") from None
+
+
+def _checked(kind: Any, text: str) -> Any:
+    if reason := mismatch(kind, value := _from_text(kind, text)):
+        raise ValueError(reason)
+    return value
+
+
+def expectation(kind: Any) -> str:
+    origin, args = shape(without_none(kind))
+    if origin is bool:
+        return "true or false"
+    if origin is Literal or _is_enum(origin):
+        return f"one of {', '.join(map(str, args or origin.__members__))}"
+    if origin in (list, tuple, set, frozenset, dict):
+        example = '{"a": 1}' if origin is dict else "[1, 2]"
+        return f"a {type_name(kind)} in JSON, like '{example}'"
+    return {int: "a whole number", float: "a number"}.get(origin, f"a valid {type_name(kind)}")
+
+
+def _is_enum(origin: Any) -> bool:
+    return isinstance(origin, type) and issubclass(origin, Enum)
+
+
+def _from_text(kind: Any, text: str) -> Any:
+    origin, args = shape(kind)
+    if origin is Union:
+        if is_optional(kind) and text in ("null", "None") and str not in args:
+            return None
+        for each in args[:-1]:
+            try:
+                return _checked(each, text)
+            except _MISTAKES:
+                continue
+        return _checked(args[-1], text)
+    if origin is Literal:
+        return {str(choice): choice for choice in args}[text]
+    if origin is bool:
+        return _TRUTH[text.strip().lower()]
+    if origin is NoneType:
+        return {"null": None}[text]
+    if origin is bytes:
+        return os.fsencode(text)
+    if is_file(origin):
+        return os.path.expanduser(text) if text else None
+    if _is_enum(origin):
+        by_value = {str(member.value): member for member in origin}
+        return {**by_value, **origin.__members__}[text]
+    if origin is object or issubclass(origin, Type):
+        try:
+            return _from_json(kind, json.loads(text))
+        except json.JSONDecodeError:
+            return _from_json(kind, text)
+    if args or origin in (list, tuple, set, frozenset, dict) or hasattr(origin, "__dataclass_fields__"):
+        return _from_json(kind, json.loads(text))
+    return getattr(origin, "fromisoformat", origin)(text)
+
+
+def _from_json(kind: Any, data: Any) -> Any:
+    origin, args = shape(without_none(kind))
+    if data is None or origin in (Union, Literal, object, str, int, float, bool):
+        return data
+    if issubclass(origin, Type):
+        return origin._deserialize(data)
+    if isinstance(data, str):
+        return _from_text(origin, data) if not args else data
+    if isinstance(data, dict):
+        if hasattr(origin, "__dataclass_fields__"):
+            return origin(**data)
+        return {_from_text(args[0], k): _from_json(args[1], v) for k, v in data.items()} if args else data
+    if isinstance(data, list) and origin is not dict:
+        kinds = args if origin is tuple and args and ... not in args else (args[:1] or (object,)) * len(data)
+        items = [_from_json(each, item) for each, item in zip(kinds, data, strict=True)]
+        return origin(items) if origin in (tuple, set, frozenset) else items
+    return data

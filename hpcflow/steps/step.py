@@ -1,0 +1,152 @@
+"""The step: what a user subclasses, and how a worker runs one."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from hpcflow.errors import HpcflowError
+from hpcflow.graph.context import Context, Outcome
+from hpcflow.graph.resources import Resources
+from hpcflow.graph.values import Value
+from hpcflow.steps.calls import decode_call, find_step, template_of
+from hpcflow.steps.config import Config, saved_config
+from hpcflow.steps.execution import Execution, current, perform
+from hpcflow.steps.fields import fields_of
+from hpcflow.steps.types import is_optional, with_files
+from hpcflow.usercode.importing import open_code
+from hpcflow.usercode.values import Unsendable
+
+if TYPE_CHECKING:
+    from hpcflow.steps.file import File
+
+
+class Step:
+    """A unit of work. Declare `Input`s and `Output`s in a subclass, and define `execute`.
+
+    Calling the class inside a running step queues a child and returns at once. The child's outputs are
+    promises, which wait only when their value is needed. The name must be unique among siblings.
+    """
+
+    resources: ClassVar[Resources] = Resources()
+    max_running: ClassVar[int] = 0  # the most steps of this class that run at once; 0 is no limit
+
+    name_: str
+    full_name_: str  # like "main.Square1"
+    _execution_: Execution | None = None  # set in the process that runs it
+    _spawns_: ClassVar[bool] = False
+
+    def __init__(self, name_: object = None, *, resources_: Resources | None = None, **inputs: Any) -> None:
+        parent = current()
+        template = template_of(parent.root, type(self))
+        if inputs.keys() != template.inputs.keys():
+            template.complete(inputs)
+        if resources_ is not None and not isinstance(resources_, Resources):
+            raise TypeError(f"resources_ must be Resources(...), but is {type(resources_).__name__}.")
+        name = type(self).__name__ if name_ is None else str(name_)
+        full_name = parent.name_child(name)
+        try:
+            parent.create(template.group(full_name, name, inputs, resources_, parent))
+        except BaseException:
+            parent.release_name(name, full_name)
+            raise
+        for output, path in template.products.items():
+            parent.products[full_name, output] = path
+        self.__dict__.update(inputs, name_=name, full_name_=full_name)
+
+    def execute(self) -> None:
+        """Read the inputs and assign the outputs."""
+        raise NotImplementedError(f"{type(self).__name__} must define execute(self).")
+
+    @property
+    def config_(self) -> Config:
+        """The settings in the `configs` folder beside the script."""
+        return saved_config(current().root)
+
+    @property
+    def folder_(self) -> File:
+        """This step's own folder in the instance, for the files that it makes."""
+        from hpcflow.steps.file import File
+
+        if self._execution_ is None:
+            raise AttributeError(f"Only {self.full_name_} itself has its folder_. Have it output a File.")
+        here = os.getcwd()
+        self._execution_.ctx.enter()
+        os.chdir(here)
+        return File(self._execution_.ctx.folder)
+
+    def cancel_(self) -> None:
+        """Stop this child, its descendants and what needs its outputs. The run can still succeed."""
+        if self._execution_:
+            raise RuntimeError("A step cannot cancel itself: return from execute(), or raise.")
+        parent = current()
+        parent.cancelled.add(self.full_name_)
+        parent.ctx.cancel(self.full_name_)
+
+    def _sent_as_(self) -> object:
+        raise Unsendable(f"{self.full_name_} is a step. Pass one of its outputs")
+
+    @classmethod
+    def _products_(cls) -> dict[str, str]:
+        """The files in its folder that stand behind its outputs, where known before it runs."""
+        return {}
+
+
+class Unsuccessful(HpcflowError):
+    """Ends a step as its program ended."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+def run(ctx: Context) -> Outcome | None:
+    """The entry of every step."""
+    return perform(ctx, _execute)
+
+
+def _execute(execution: Execution) -> Outcome | None:
+    ctx = execution.ctx
+    call = decode_call(ctx.group.payload)
+    step_class = find_step(ctx.root, call.step)
+    inputs, outputs = fields_of(step_class)
+    step = object.__new__(step_class)
+    state = step.__dict__
+    state.update(name_=call.name, full_name_=ctx.name, _execution_=execution)
+    for name, given in call.inputs.items():
+        field = inputs[name]
+        value = execution.fetch(given) if type(given) is tuple else given
+        if type(given) is Value:
+            value = execution.load(given)
+        if type(value) is not field.type:
+            field.check(ctx.name, value)
+            value = with_files(field.type, value) if field.prepares else value
+        state[name] = value
+    _show_logging(ctx.root)
+    try:
+        step.execute()
+    except Unsuccessful as error:
+        return error.outcome
+    if len(execution.outputs) < len(outputs):
+        unset = [name for name in outputs if name not in execution.outputs]
+        for name in unset:
+            if is_optional(outputs[name].type):
+                setattr(step, name, None)
+        if unset := [name for name in unset if name not in execution.outputs]:
+            raise HpcflowError(
+                f"{ctx.name} returned without assigning its output {', '.join(map(repr, unset))}.\n"
+                f"  Assign self.{unset[0]} in execute(), or declare it Optional."
+            )
+    return None
+
+
+@lru_cache(maxsize=1)
+def _show_logging(root: str) -> None:
+    """Let `logging.info` through, as Freyja does, unless the user has set logging up."""
+    if "logging" in sys.modules or any(b"logging" in text for text in open_code(root).sources.files.values()):
+        import logging
+
+        if not logging.root.handlers and logging.root.level == logging.WARNING and logging.lastResort:
+            logging.root.setLevel(logging.INFO)
+            logging.lastResort.setLevel(logging.NOTSET)

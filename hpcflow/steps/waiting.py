@@ -1,0 +1,116 @@
+"""Waiting on purpose: for given promises, or for whichever is next."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar, cast
+
+from hpcflow.graph.values import END, Key, Missing
+from hpcflow.steps.execution import current, failure
+from hpcflow.steps.promise import Promise, value_of
+from hpcflow.steps.step import Step
+from hpcflow.usercode.values import ATOMS, pack
+
+T = TypeVar("T")
+
+
+def wait(promised: T) -> T:
+    """The plain value of a promise, or a copy of an object with plain values in place of its promises.
+
+    A step, alone or in a list, tuple or dict, is returned once its `execute` has ended.
+    Raises StepFailed if that will never be.
+    """
+    return _plain(promised)  # type: ignore[no-any-return]
+
+
+def _plain(obj: Any) -> Any:
+    kind, execution = type(obj), current()
+    if kind is Promise or kind in ATOMS:
+        return value_of(obj)
+    if kind is list or kind is tuple:
+        execution.unwatched += [(item.full_name_, END) for item in obj if issubclass(type(item), Step)]
+        return kind([_plain(item) for item in obj])
+    if kind is dict:
+        return dict(zip(_plain(list(obj)), _plain(list(obj.values())), strict=True))
+    if issubclass(kind, Step):
+        if isinstance(end := execution.delivered(key := (obj.full_name_, END)), Missing):
+            raise failure(key, end)
+        return obj
+    return execution.load(pack(execution.root, obj))
+
+
+class as_completed(Generic[T]):
+    """Gives back child steps, or their outputs, in the order in which they finish.
+
+    The order is recorded, so a replay sees the same. More can be `add`ed during the loop. Up to
+    `allow_failed` that fail are left out and do not fail the run; any more are given back, and raise
+    StepFailed when they are read. Those that this step cancelled are left out.
+    """
+
+    def __init__(self, items: Iterable[T] = (), *, allow_failed: int = 0) -> None:
+        self._execution = current()
+        self._allowance = allow_failed
+        self._awaited: dict[Key, list[tuple[int, Key, T]]] = {}  # by the value that each lacks
+        self._finished: list[tuple[int, int, Key, T]] = []  # a heap
+        self._added = 0
+        self._noticed = len(self._execution.arrivals)
+        self._in_step = True  # the head has answered since the last addition
+        for item in items:
+            self.add(item)
+
+    def add(self, item: T) -> None:
+        if type(item) is Promise:
+            key = cast(Promise, item)._key_
+        elif isinstance(item, Step):
+            key = item.full_name_, END
+        else:
+            raise TypeError(f"as_completed takes steps or their outputs, but got {type(item).__name__}.")
+        self._added += 1
+        self._place(self._added, key, item)
+
+    def _place(self, number: int, key: Key, item: T) -> None:
+        """An output that holds promises has finished when the last of them has."""
+        values = self._execution.ctx.values
+        keys, seen = [key], {key}
+        for each in keys:
+            if each not in values:
+                self._awaited.setdefault(each, []).append((number, key, item))
+                self._execution.unwatched.append(each)
+                self._in_step = False
+                return
+            inner = getattr(values[each], "needs", ())
+            keys += [other for other in inner if other not in seen]
+            seen.update(inner)
+        heapq.heappush(self._finished, (max(values[each].order for each in keys), number, key, item))
+
+    def __iter__(self) -> as_completed[T]:
+        return self
+
+    def __next__(self) -> T:
+        execution = self._execution
+        while True:
+            for key in execution.arrivals[self._noticed :]:
+                for waiting in self._awaited.pop(key, ()):
+                    self._place(*waiting)
+            self._noticed = len(execution.arrivals)
+            if self._awaited and not (self._finished and self._in_step):
+                # In a replay, one that was just added may have finished before any that are here.
+                self._in_step = True
+                execution.wait([self._finished[0][2]] if self._finished else ())
+            elif not self._finished:
+                raise StopIteration
+            else:
+                _, _, key, item = heapq.heappop(self._finished)
+                if not self._is_left_out(key):
+                    return item
+
+    def _is_left_out(self, key: Key) -> bool:
+        execution = self._execution
+        if key[0] in execution.cancelled:
+            return True
+        failed = execution.failures([key]) if self._allowance > 0 else []
+        if failed:
+            self._allowance -= 1
+            execution.ctx.tolerate([key[0], *failed])
+        return bool(failed)
