@@ -172,11 +172,7 @@ class Reviser:
             node.retired, node.states = False, bytearray(group.count)
             node.values.clear()
             self.needs_rebuild = True
-        elif (group.fingerprint, group.folder, group.replicas is None) != (
-            old.fingerprint,
-            old.folder,
-            old.replicas is None,
-        ):
+        elif _identity(group) != _identity(old):
             self.reset(node, range(len(node.states)), "its command, code or inputs changed")
         if group.count != len(node.states):
             self._resize(node)
@@ -226,3 +222,7 @@ class Reviser:
     def _index_needs(self, node: Node) -> None:
         for producer in {need.producer for need in node.group.needs}:
             self._consumers.setdefault(producer, []).append(node)
+
+
+def _identity(group: Group) -> tuple[object, ...]:
+    return group.fingerprint, group.stamp, group.folder, group.replicas is None
