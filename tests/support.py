@@ -61,7 +61,9 @@ class User:
         return self.run("hpcflow", *args, expect=expect)
 
     def start_submit(self, workflow, *args, **options):
-        return self.start("hpcflow", "submit", workflow, "--instance", self.instance, *self.options, *args, **options)
+        return self.start(
+            "hpcflow", "submit", workflow, "--instance", self.instance, *self.options, *args, **options
+        )
 
     def submit(self, workflow, *args, expect=0):
         return self.finish(self.start_submit(workflow, *args), expect)

@@ -40,10 +40,8 @@ class Core:
         graph.became_ready = [
             run for n in graph.nodes if READY in n.states for run in graph.runs_of(n, READY)
         ]
-        for name, runner in state.runners.items():
+        for name in state.runners:
             desk.do(Tell(name, Adopted(desk.epoch)))
-            if runner.used:
-                self.witness.claimed_by(name)
         for name, parcel in state.parcels.items():
             if not parcel.runner:
                 desk.do(Withdraw(name))
@@ -63,7 +61,6 @@ class Core:
                     self.dispatcher.estimate_for(marker.task).add(marker.seconds)
             elif type(marker) is markers.Claimed:
                 self.dispatcher.taken(marker.parcel)
-                self.witness.claimed_by(runner)
                 desk.do(Discard(marker.parcel, runner))
                 if self.graph.doomed and (parcel := state.parcels.get(marker.parcel)):
                     self.graph.to_kill += (task for task in parcel.tasks if task in self.graph.doomed)

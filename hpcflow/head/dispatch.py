@@ -53,7 +53,7 @@ class Dispatcher:
         """A parcel was claimed or withdrawn."""
         if line := self.line_of.pop(parcel, None):
             del line.unclaimed[parcel]
-            line.pool.barren.clear()
+            line.pool.unproven.clear()
 
     def decide(self) -> None:
         for line in self.pools.lines():

@@ -26,7 +26,8 @@ class Pool:
         self.cores = min(shape.cores, slots) if slots and shape.packs and not shape.local else shape.cores
         self.lines: dict[object, Line] = {}  # only those with work
         self.running = self.pending = 0  # runners, as last counted
-        self.barren: set[str] = set()  # arrays in a row whose jobs started nothing
+        # The arrays submitted since a parcel was last claimed, and whether a job of theirs has ended.
+        self.unproven: dict[str, bool] = {}
 
     def demand(self, resources: Resources) -> tuple[int, int, int]:
         """The cores, memory and GPUs that a task takes from a runner. What is too big runs alone."""

@@ -232,6 +232,7 @@ class Supply:
         token = f"{desk.prefix}{desk.epoch}-{self._number}"
         desk.record(Submitting(token, pool.shape, count, runners, time, desk.now + desk.wall_offset))
         pool.pending += count * runners
+        pool.unproven[token] = False
         pace = pacing.pace_for(pool.running + pool.pending, desk.site.limits.file_operations)
         worst = sorted(
             (host for host, losses in state.losses.items() if losses >= BAD_NODE),

@@ -34,7 +34,6 @@ class Witness:
         self._silence_check_at = 0.0
         self._gone_jobs: dict[str, float] = {}  # and when their grace ends
         self._gone_runners: dict[str, float] = {}
-        self._fruitful: set[str] = set()  # jobs that have claimed something
         self._audit_at = 0.0 if self.state.parcels else NEVER
         if not self.state.jobs:
             self._poll_at = {True: NEVER, False: NEVER}
@@ -43,15 +42,12 @@ class Witness:
         self._heard_at[name] = self.desk.now
         self._asked_about.discard(name)
 
-    def claimed_by(self, name: str) -> None:
-        self._fruitful.add(_job_of(name))
-
     def arrived(self, name: str) -> None:
         """A second runner in a job of one means that the job was requeued, and the first is no more."""
         hello, job = self.state.runners[name].hello, _job_of(name)
         self.desk.dismissed.discard(job)
         array = self.state.arrays.get(hello.token)
-        if array and array.runners == 1 and job in self._fruitful:
+        if array and array.runners == 1:
             twins = (
                 other for other, r in self.state.runners.items() if r.hello.job == hello.job and other != name
             )
@@ -198,11 +194,10 @@ class Witness:
         desk.record(JobEnded(job.token, job.index))
         self.ended_since_refusal |= bool(job.id) and not desk.is_local(job)
         pool = self.pools.of_shape(self.state.arrays[job.token].shape)
-        if job.id and pool.lines and not (name in self._fruitful or name in desk.dismissed or self.closing):
-            pool.barren.add(job.token)
-            if len(pool.barren) >= MAX_BARREN:
+        if job.id and job.token in pool.unproven and not (name in desk.dismissed or self.closing):
+            pool.unproven[job.token] = True
+            if sum(pool.unproven.values()) >= MAX_BARREN:
                 desk.stop("failed", f"{MAX_BARREN} jobs in a row ended without starting a task.", job.token)
-        self._fruitful.discard(name)
         desk.dismissed.discard(name)
 
 

@@ -45,7 +45,6 @@ class Runner(Struct, omit_defaults=True):
     hello: markers.Hello
     offset: int = 0
     parcels: set[str] = field(default_factory=set)
-    used: bool = False  # it has claimed something
 
 
 class Shipment(Struct, omit_defaults=True, gc=False):
@@ -228,7 +227,6 @@ class RunState(Struct, dict=True):
         elif isinstance(marker, markers.Claimed) and marker.parcel in self.parcels:
             self.parcels[marker.parcel].runner = name
             self.runners[name].parcels.add(marker.parcel)
-            self.runners[name].used = True
         elif isinstance(marker, markers.Returned):
             self._return(
                 [task for task in marker.tasks if task in self.held and self.held[task].runner == name]
