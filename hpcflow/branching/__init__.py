@@ -1,0 +1,38 @@
+"""Workflows with branches, loops and generators: `import hpcflow.branching as tb`."""
+
+from hpcflow.branching.members import (
+    _if,
+    branch,
+    define,
+    dynamical_workflow_generator,
+    dynamical_workflow_generator_task,
+    fixedpoint,
+    jump,
+    subworkflow,
+    task,
+    var,
+)
+from hpcflow.branching.nodes import Node, node
+from hpcflow.branching.references import Phi
+from hpcflow.branching.roots import Runner
+from hpcflow.branching.workflows import workflow
+from hpcflow.graph.resources import Resources
+
+__all__ = [
+    "Node",
+    "Phi",
+    "Resources",
+    "Runner",
+    "_if",
+    "branch",
+    "define",
+    "dynamical_workflow_generator",
+    "dynamical_workflow_generator_task",
+    "fixedpoint",
+    "jump",
+    "node",
+    "subworkflow",
+    "task",
+    "var",
+    "workflow",
+]

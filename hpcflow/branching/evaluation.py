@@ -1,0 +1,292 @@
+"""The control flow of a run: which tasks exist, given the decisions so far. It does no waiting itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from msgspec import json
+
+from hpcflow.branching import payloads
+from hpcflow.branching.cells import Cell, Cells
+from hpcflow.branching.exchange import Exchange
+from hpcflow.branching.groups import Function, Slot, call_group, failing_group, gather_group
+from hpcflow.branching.members import ENTRY, INIT, Member
+from hpcflow.branching.mistakes import Mistake, blame, users
+from hpcflow.branching.nodes import Node
+from hpcflow.branching.patterns import matches
+from hpcflow.branching.resolution import Resolver
+from hpcflow.branching.scopes import Contents, Fan, Gate, Place, Scope, Stopped, Viewpoint, Visit
+from hpcflow.branching.seeds import Seed
+from hpcflow.branching.structure import Branch
+from hpcflow.branching.targets import known_function
+from hpcflow.branching.terms import Template, Term, template
+from hpcflow.branching.workflows import node_of, subworkflow_of
+from hpcflow.errors import HpcflowError, InputError, Problem
+from hpcflow.graph.model import Group
+from hpcflow.usercode.fingerprints import fingerprint
+from hpcflow.usercode.values import unpack
+
+MAX_DEPTH = 1000
+_BATCH = 500
+
+
+class Evaluation:
+    """Call `advance`, pass `exchange.questions` on and answer them, until none is unanswered."""
+
+    def __init__(self, root: str, roots: Sequence[Seed]) -> None:
+        self._root = root
+        self._cells = Cells(passed_on=(InputError, Stopped))
+        self.exchange = Exchange(self._cells)
+        self._resolver = Resolver(root, self._cells, self.exchange)
+        self._named: dict[str, Function] = {}
+        self._choices: dict[Member[Any], Template] = {}
+        self._read: set[str] = set()  # the tasks whose output another task takes
+        siblings: dict[int, Scope] = {}
+        given_at = Viewpoint(siblings=siblings)
+        self._roots = [self._enter(name, instance, given_at, 1, ()) for name, instance in roots]
+        siblings.update((id(scope.instance), scope) for scope in self._roots)
+
+    def advance(self) -> Iterator[list[Group]]:
+        """All groups that can be made with the answers so far, in batches."""
+        exchange = self.exchange
+        more = True
+        while more:
+            more = self._cells.step() or (not exchange.unanswered and self._cells.break_cycles(_cycle))
+            if len(exchange.groups) >= (_BATCH if more else 1):
+                batch, exchange.groups = exchange.groups, []
+                yield batch
+
+    def close(self) -> None:
+        self._cells.close()
+
+    def results(self) -> Iterator[str]:
+        """The tasks of the root workflows that lead to nothing further."""
+        for scope in self._roots:
+            for visit in scope.latest.values():
+                for member in visit.branch.members:
+                    name = visit.name_of(member.name)
+                    own = [name] if member.kind == "task" and not member.choice else []
+                    names = own + [f"{name}/{result}" for result in member.results]
+                    yield from (each for each in names if each not in self._read)
+
+    # Control flow
+
+    def _enter(self, name: str, instance: object, given_at: Viewpoint, depth: int, gate: Gate) -> Scope:
+        scope = Scope(name, instance, given_at, depth)
+        if depth > MAX_DEPTH:
+            cause = (
+                f"workflow {scope.structure.name} is nested more than {MAX_DEPTH:,} deep, in {name[:60]}..."
+            )
+            fix = "A workflow that contains itself needs a @tb._if that ends the nesting."
+            raise HpcflowError(str(Problem(cause, fix, scope.structure.origin)))
+        scope.flow = self._cells.start(self._flow(scope, gate))
+        return scope
+
+    async def _flow(self, scope: Scope, gate: Gate) -> Gate:
+        branch: Branch | None = scope.structure.branches[ENTRY]
+        try:
+            while branch:
+                branch, gate = await self._leave(self._visit(scope, branch, gate))
+        finally:
+            for arrival in scope.arrivals.values():
+                self._cells.fill(arrival, None)
+        return gate
+
+    def _visit(self, scope: Scope, branch: Branch, gate: Gate) -> Visit:
+        visit = Visit(scope, branch, gate)
+        scope.visits.append(visit)
+        make = {"task": self._task, "subworkflow": self._subworkflow, "generator": self._generator}
+        for member in branch.members:
+            name = visit.name_of(member.name)
+            slot = Slot(name, scope.structure.subject(member, name), member.origin, gate)
+            work = make[member.kind](slot, member, Viewpoint(visit, member.name))
+            visit.members[member.name] = self._cells.start(work, name)
+        if arrival := scope.arrivals.pop(branch.name, None):
+            self._cells.fill(arrival, None)
+        return visit
+
+    async def _leave(self, visit: Visit) -> tuple[Branch | None, Gate]:
+        """The next branch, and what its tasks must wait for."""
+        branch, structure = visit.branch, visit.scope.structure
+        if not branch.exits:
+            return None, visit.gate
+        places = [await visit.members[member.name] for member in branch.exits]
+        gate = tuple(place.task for place in places if isinstance(place, Term)) or visit.gate
+        try:
+            if branch.jump:
+                # A task's jump needs no wait here, as the gate holds the next branch back.
+                nested = await self._gathered([place for place in places if not isinstance(place, Term)])
+                await self.exchange.success(
+                    [*nested.tasks, *nested.machinery, *(gate if branch.endless else ())]
+                )
+                target = branch.jump
+            else:
+                decision = await self.exchange.output(gate[0], payloads.BRANCH)
+                if decision.data:
+                    raise Mistake(*json.decode(decision.data))
+                target = json.decode(decision.json)
+            following = structure.branches[target] if target else None
+            if following:
+                _check_room(visit.latest.get(following.name))
+        except InputError as error:
+            member = branch.exits[0]
+            name = visit.name_of(member.name)
+            slot = Slot(f"{name} (next branch)", structure.subject(member, name), member.origin, gate)
+            raise self._stop(slot, error) from None
+        return following, gate
+
+    # Members
+
+    async def _subworkflow(self, slot: Slot, member: Member[Any], viewpoint: Viewpoint) -> Place:
+        assert viewpoint.visit
+        scope = viewpoint.visit.scope
+        try:
+            instance = subworkflow_of(scope.instance, member)
+        except InputError as error:
+            raise self._stop(slot, error) from None
+        return self._enter(slot.name, instance, viewpoint, scope.depth + 1, slot.gate)
+
+    async def _generator(self, slot: Slot, member: Member[Any], viewpoint: Viewpoint) -> Place:
+        fan = Fan(slot.name)
+        init = slot._replace(name=f"{slot.name}/{INIT}")
+        started = self._cells.start(self._task(init, member, viewpoint), init.name)
+        assert viewpoint.visit
+        fan.contents = self._cells.start(self._grow(slot, started, viewpoint.visit.scope.depth + 1))
+        for result, patterns in member.results.items():
+            name = f"{slot.name}/{result}"
+            work = self._result(slot._replace(name=name, gate=(init.name,)), fan, patterns)
+            fan.results[result] = self._cells.start(work, name)
+        return fan
+
+    async def _grow(self, slot: Slot, started: Cell[Term], depth: int) -> Contents:
+        init = (await started).task
+        seeds: list[Seed] = unpack(self._root, await self.exchange.output(init, payloads.YIELDED))
+        siblings: dict[int, Scope] = {}
+        given_at = Viewpoint(siblings=siblings)
+        places: list[Place | Cell[Place]] = []
+        for name, item in seeds:
+            name = f"{slot.name}/{name}"
+            if isinstance(item, Node):
+                own = Slot(name, f"{slot.subject}, task {name}", slot.origin, (init,))
+                places.append(self._cells.start(self._task(own, item, given_at), name))
+            else:
+                siblings[id(item)] = scope = self._enter(name, item, given_at, depth, (init,))
+                places.append(scope)
+        return await self._gathered(places)
+
+    async def _result(self, slot: Slot, fan: Fan, patterns: tuple[str, ...]) -> Term:
+        prefix = f"{fan.name}/"
+        try:
+            tasks = sorted(
+                name for name in (await fan.contents).tasks if matches(name[len(prefix) :], patterns)
+            )
+            self._create(gather_group(slot, prefix, patterns, tasks))
+        except (InputError, Stopped) as error:
+            self._fail(slot, error)
+        return Term(slot.name)
+
+    async def _gathered(self, places: Iterable[Place | Cell[Place]]) -> Contents:
+        """All tasks in these places, once every control flow in them has ended."""
+        contents = Contents([], [])
+        # Started together, so that their questions share one round trip.
+        parts = [self._contents(await each if isinstance(each, Cell) else each, contents) for each in places]
+        for part in filter(None, parts):
+            inner = await part
+            contents.tasks.extend(inner.tasks)
+            contents.machinery.extend(inner.machinery)
+        return contents
+
+    def _contents(self, place: Place, into: Contents) -> Cell[Contents] | None:
+        if isinstance(place, Term):
+            into.tasks.append(place.task)
+            return None
+        if isinstance(place, Fan):
+            return self._cells.start(self._fan_contents(place))
+        place.contents = place.contents or self._cells.start(self._scope_contents(place))
+        return place.contents
+
+    async def _scope_contents(self, scope: Scope) -> Contents:
+        await self.exchange.end_of(scope)
+        return await self._gathered([cell for visit in scope.visits for cell in visit.members.values()])
+
+    async def _fan_contents(self, fan: Fan) -> Contents:
+        yielded = await fan.contents
+        results = [(await result).task for result in fan.results.values()]
+        return Contents(yielded.tasks, [f"{fan.name}/{INIT}", *results, *yielded.machinery])
+
+    # Tasks
+
+    async def _task(self, slot: Slot, source: Member[Any] | Node[Any], viewpoint: Viewpoint) -> Term:
+        """Create a task. If it has a mistake it is created all the same, to fail in its turn."""
+        try:
+            choice = results = None
+            if isinstance(source, Node):
+                node = source
+            else:
+                assert viewpoint.visit
+                node = node_of(viewpoint.visit.scope.instance, source)
+                choice = self._choice(source)
+                results = tuple(source.results) if source.kind == "generator" else None
+            function = await self._function(node, viewpoint)
+            arguments = {
+                key: await self._resolver.term(given, viewpoint, f"the argument {key!r}")
+                for key, given in node.arguments.items()
+            }
+            resources = node.resources or source.resources
+            self._create(call_group(slot, function, arguments, resources, choice, results))
+        except (InputError, Stopped) as error:
+            self._fail(slot, error)
+        return Term(slot.name)
+
+    def _choice(self, member: Member[Any]) -> Template | None:
+        if member.choice and member not in self._choices:
+            self._choices[member] = template(self._root, tuple(member.choice), "its @tb._if", data=False)
+        return self._choices.get(member)
+
+    async def _function(self, node: Node[Any], viewpoint: Viewpoint) -> Function:
+        target = node.target
+        if isinstance(target, str):
+            if target not in self._named:
+                code = users(fingerprint, known_function(target) or target, self._root)
+                self._named[target] = Function(target, code, None)
+            return self._named[target]
+        packed = template(self._root, target, "its target", data=False, text=node.label)
+        term = await self._resolver.filled(packed, viewpoint)
+        return Function(node.label, term.digest, term)
+
+    def _create(self, group: Group) -> None:
+        self._read.update(need.producer for need in group.needs if not need.control)
+        self.exchange.groups.append(group)
+
+    def _fail(self, slot: Slot, error: InputError | Stopped) -> None:
+        if isinstance(error, Stopped):  # listed, and cancelled by the engine
+            slot = slot._replace(gate=tuple(dict.fromkeys([*slot.gate, error.culprit])))
+            error = Mistake(f"it cannot run, since {error.culprit} did not succeed.")
+        self._create(failing_group(slot, blame(error, slot.subject, slot.origin)))
+
+    def _stop(self, slot: Slot, error: InputError) -> Stopped:
+        """Report a mistake that belongs to no task."""
+        self._fail(slot, error)
+        self.exchange.groups[-1].hidden = True
+        return Stopped(slot.name)
+
+
+def _check_room(last: Visit | None) -> None:
+    """Whether the branch of this visit may be visited again."""
+    if last is None or last.number < last.branch.max_visits:
+        return
+    name = last.branch.name
+    if not last.branch.loop:
+        fix = f"Put @tb.branch({name!r}, loop=True) on every member of that branch."
+        raise Mistake(f"it leads to the branch {name!r} a second time, and that is not a loop.", fix)
+    fix = f"To allow more, write @tb.branch({name!r}, loop=True, max_visits=...)."
+    if last.branch.endless:
+        fix = f"Only jumps lead round this loop, so it never ends: give it a @tb._if. {fix}"
+    raise Mistake(f"the branch {name!r} has reached its limit of {last.number:,} visits.", fix)
+
+
+def _cycle(labels: list[str]) -> Mistake:
+    shown = labels if len(labels) <= 12 else [*labels[:6], "...", *labels[-5:]]
+    fix = "Remove one of these references. In a loop, reach the previous visit with self.Phi(...)."
+    return Mistake(f"tasks need each other in a cycle: {' -> '.join([*shown, labels[0]])}.", fix)

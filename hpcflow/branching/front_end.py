@@ -1,0 +1,126 @@
+"""Branching workflows, as the engine sees them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+
+from msgspec import Raw, json
+
+from hpcflow.branching import payloads
+from hpcflow.branching.evaluation import Evaluation
+from hpcflow.branching.groups import BESIDE_THE_HEAD
+from hpcflow.branching.launch import working_in
+from hpcflow.branching.loading import find_roots, refuse_taskblaster
+from hpcflow.branching.mistakes import blame
+from hpcflow.branching.plans import plan_of
+from hpcflow.branching.seeds import Seed, sealed
+from hpcflow.branching.survey import Survey
+from hpcflow.branching.targets import TASKS
+from hpcflow.branching.workflows import structure_of
+from hpcflow.errors import InputError, Problem
+from hpcflow.graph.front_end import Conclusion, Progress, Request
+from hpcflow.graph.model import NULL, Group
+from hpcflow.graph.values import Value
+from hpcflow.usercode.fingerprints import fingerprint_plain
+from hpcflow.usercode.importing import import_script
+from hpcflow.usercode.sources import read_sources
+from hpcflow.usercode.values import Unsendable, pack
+
+_MAX_RESULTS = 40
+
+
+class BranchingWorkflow:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._sources = read_sources(request.source, request.cwd, modules=[TASKS])
+        refuse_taskblaster(self._sources)
+        self.roots: list[Seed] = find_roots(import_script(self._sources), request.source, request.settings)
+        self.survey = Survey(root for _, root in self.roots)
+        if self.survey.errors:
+            raise InputError(*self.survey.errors)
+        stem = os.path.basename(request.source).removesuffix(".py")
+        self.name = structure_of(self.roots[0].item).name if stem == "workflow" else stem
+        self.warnings: Sequence[str] = [str(doubt) for doubt in self.survey.doubts]
+
+    def outline(self) -> Sequence[Group]:
+        with working_in(self._request.cwd), contextlib.closing(Evaluation("", self.roots)) as evaluation:
+            return [group for batch in evaluation.advance() for group in batch]
+
+    def plan(self) -> Mapping[str, object]:
+        return plan_of(self.roots, self.survey)
+
+    def check(self) -> None:
+        """Tasks take no input files that could be checked."""
+
+    def install(self, root: str) -> Sequence[Group]:
+        self._sources.save(root)
+        source = self._request.source
+        try:
+            roots = pack(root, [sealed(root, seed) for seed in self.roots])
+        except InputError as error:
+            raise InputError(*blame(error, "workflow(runner)", source)) from None
+        except Unsendable as error:
+            raise InputError(Problem(f"its workflows cannot be sent: {error}.", "", source)) from None
+        evaluator = Group(
+            payloads.EVALUATOR,
+            payloads.EVALUATE,
+            Raw(json.encode(roots)),
+            folder="evaluation",
+            resources=BESIDE_THE_HEAD,
+            fingerprint=fingerprint_plain((self._sources.files, self._request.settings)),
+            grows=True,
+            hidden=True,
+            origin=source,
+        )
+        return [evaluator]
+
+
+def load(request: Request) -> BranchingWorkflow:
+    flowir_options = {
+        "-i": request.inputs,
+        "-d": request.data,
+        "-a": request.variable_files,
+        "-p": request.platform,
+        "-s": request.dependencies,
+        "--manifest": request.manifest,
+    }
+    fix = "Give the variables of a branching workflow with --set NAME=VALUE."
+    if given := [option for option, value in flowir_options.items() if value]:
+        raise InputError(*(Problem("this option is for FlowIR packages.", fix, option) for option in given))
+    with working_in(request.cwd):
+        return BranchingWorkflow(request)
+
+
+def observe(root: str, progress: Progress) -> None:
+    """There is nothing to keep up to date."""
+
+
+def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
+    listed = progress.value((payloads.EVALUATOR, payloads.RESULTS))
+    names: list[str] = json.decode(listed.json) if isinstance(listed, Value) else []
+    lines = [
+        f"{name} = {json.format(bytes(value.json).decode(), indent=0)}"
+        for name in names
+        if isinstance(value := progress.value((name, payloads.RETURN)), Value) and value.json != NULL
+    ]
+    if len(lines) > _MAX_RESULTS:
+        lines[_MAX_RESULTS:] = [
+            f"... and {len(lines) - _MAX_RESULTS:,} more, which `hpcflow ls --json` lists."
+        ]
+    return Conclusion("\n".join(lines))
+
+
+def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
+    if group.entry in (payloads.CALL, payloads.GENERATE):
+        call = json.decode(group.payload, type=payloads.Call)
+        # An argument may itself be called "run".
+        arguments = {
+            f"{key}=" if key == "run" else key: call.operands[at].text for key, at in call.arguments.items()
+        }
+        return {"run": call.target, **arguments}
+    if group.entry == payloads.GATHER:
+        patterns = json.decode(group.payload, type=payloads.Gathering).patterns
+        return {"run": "gather", "patterns": " ".join(patterns)}
+    return {"run": "the workflow's control flow" if group.entry == payloads.EVALUATE else ""}

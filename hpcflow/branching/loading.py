@@ -1,0 +1,105 @@
+"""From a workflow file to the roots of a run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
+
+from hpcflow.branching.mistakes import place, users
+from hpcflow.branching.references import brief
+from hpcflow.branching.roots import Runner
+from hpcflow.branching.seeds import Seed, clashes
+from hpcflow.branching.workflows import arguments_of, known_variables, structure_of, supplied
+from hpcflow.errors import InputError, Problem, did_you_mean
+from hpcflow.usercode.sources import Sources
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def refuse_taskblaster(sources: Sources) -> None:
+    problems = [
+        Problem(
+            "this imports TaskBlaster itself.",
+            "Write `import hpcflow.branching as tb`.",
+            place(path, text.count(b"\n", 0, found.start()) + 1),
+        )
+        for path, text in sources.files.items()
+        if (found := re.search(rb"(?m)^(?:import|from) +taskblaster\b", text))
+    ]
+    if problems:
+        raise InputError(*problems)
+
+
+def find_roots(script: ModuleType, source: str, settings: Mapping[str, str]) -> list[Seed]:
+    """Call the file's `workflow(runner)`, and give its roots the variables from the command line."""
+    fix = "Write `def workflow(runner): runner.run_workflow(MyWorkflow(...))`."
+    define = getattr(script, "workflow", None)
+    if not callable(define):
+        raise InputError(Problem("it has no function `workflow`.", fix, source))
+    roots: list[Seed] = []
+    token = supplied.set(settings)
+    try:
+        users(define, Runner(roots))
+    except InputError as error:
+        raise InputError(*(each._replace(where=each.where or source) for each in error.problems)) from None
+    finally:
+        supplied.reset(token)
+    if not roots:
+        raise InputError(Problem("its function `workflow` runs no workflow.", fix, source))
+    if problems := [*_name_problems(roots, source), *_apply(settings, roots)]:
+        raise InputError(*problems)
+    return roots
+
+
+def _name_problems(roots: Sequence[Seed], source: str) -> Iterator[Problem]:
+    names = (f"{name}/{member}".lstrip("/") for name, root in roots for member in structure_of(root).members)
+    for first, second in clashes(names):
+        cause = f"two root workflows both have {first!r}."
+        if first != second:
+            cause = f"{second!r} would be in the folder of {first!r}."
+        yield Problem(
+            cause, 'Give each its own place: runner.with_subdirectory("a").run_workflow(...).', source
+        )
+        return
+
+
+def _apply(settings: Mapping[str, str], roots: Sequence[Seed]) -> Iterator[Problem]:
+    for key, text in settings.items():
+        holders = [root for _, root in roots if key in structure_of(root).variables]
+        if not holders:
+            known = {name for _, root in roots for name in structure_of(root).variables}
+            fix = did_you_mean(key, known, known_variables(structure_of(roots[0].item)))
+            yield Problem(f"the workflow has no variable {key!r}.", fix, f"--set {key}")
+        for root in holders:
+            arguments = arguments_of(root)
+            try:
+                arguments[key] = _parse(text, arguments.get(key, structure_of(root).variables[key].default))
+            except ValueError as error:
+                yield Problem(str(error), "", f"--set {key}")
+
+
+def _parse(text: str, present: object) -> object:
+    """A value from the command line, of the same sort as the one that it replaces."""
+    import ast
+
+    from msgspec import DecodeError, json
+
+    if isinstance(present, str):
+        return text
+    if hasattr(type(present), "joinpath"):
+        return type(present)(text).absolute()  # type: ignore[call-arg, attr-defined]
+    if isinstance(present, bool):
+        if text.lower() not in _TRUTH:
+            raise ValueError(f"{text!r} is neither true nor false.")
+        return _TRUTH[text.lower()]
+    try:
+        return json.decode(text)
+    except DecodeError:
+        pass
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError):
+        if isinstance(present, int | float | list | tuple | dict):
+            raise ValueError(f"{text!r} is not a value like the present one, {brief(present)}.") from None
+        return text

@@ -1,0 +1,63 @@
+"""Errors in a workflow, located in the user's file."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import TypeVar
+
+from hpcflow.errors import HpcflowError, InputError, Problem
+from hpcflow.instance.files import DISK_FULL
+from hpcflow.usercode.importing import active_code
+
+T = TypeVar("T")
+_HERE = os.path.dirname(__file__)
+
+
+class Mistake(InputError):
+    """A wrong use of the API. Whoever catches it adds the workflow, branch and task."""
+
+    def __init__(self, cause: str, fix: str = "", where: str = "") -> None:
+        super().__init__(Problem(cause, fix, where))
+
+
+def caller() -> str:
+    """The "file:line" from which the user's code called into this package."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and os.path.dirname(frame.f_code.co_filename) == _HERE:
+        frame = frame.f_back
+    return place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def place(file: str, line: int) -> str:
+    code = active_code()
+    return f"{file.removeprefix(f'{code.sources.cwd}/') if code else file}:{line}"
+
+
+def blame(error: InputError, subject: str, origin: str) -> list[Problem]:
+    return [Problem(f"{subject}: {cause}", fix, where or origin) for cause, fix, where in error.problems]
+
+
+def needs_no_traceback(error: BaseException) -> bool:
+    """Our own messages, and what the engine has a remedy for."""
+    full = isinstance(error, OSError) and error.errno in DISK_FULL
+    return full or isinstance(error, HpcflowError | MemoryError)
+
+
+def users(function: Callable[..., T], *args: object) -> T:
+    """Call code that describes a workflow. What it raises becomes a Mistake at the user's own line."""
+    try:
+        return function(*args)
+    except (Exception, SystemExit) as error:
+        if needs_no_traceback(error):
+            raise
+        code, where, trace = active_code(), "", error.__traceback__
+        while trace:
+            if code and (file := trace.tb_frame.f_code.co_filename) in code.sources.files:
+                where = place(file, trace.tb_lineno)
+            trace = trace.tb_next
+        if isinstance(error, SyntaxError) and error.filename and error.lineno:
+            where = place(error.filename, error.lineno)
+        raise Mistake(f"{type(error).__name__}: {error}", "", where) from None
