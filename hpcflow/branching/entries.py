@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Raw, json
 
 from hpcflow.branching.members import INIT
-from hpcflow.branching.mistakes import Mistake, blame, needs_no_traceback
+from hpcflow.branching.mistakes import Mistake, blame
 from hpcflow.branching.nodes import Node
 from hpcflow.branching.payloads import BRANCH, RETURN, YIELDED, Call, Failure, Gathering
 from hpcflow.branching.plain import plain
@@ -20,6 +20,7 @@ from hpcflow.branching.workflows import is_workflow, not_a_workflow
 from hpcflow.errors import InputError, did_you_mean
 from hpcflow.graph.context import Context, Outcome
 from hpcflow.graph.values import Value
+from hpcflow.usercode.guard import guarded
 from hpcflow.usercode.importing import open_code
 from hpcflow.usercode.values import Unsendable, pack, unpack
 
@@ -32,17 +33,10 @@ def _entry(run: Callable[[Context, Call], None]) -> Callable[[Context], Outcome 
         open_code(ctx.root)
         spec = _decode_call(ctx.group.payload)
         try:
-            run(ctx, spec)
+            return guarded(lambda: run(ctx, spec))
         except InputError as error:
             problems = blame(error, spec.subject, ctx.group.origin)
             return Outcome("error", 1, "\n".join(map(str, problems)), then="fail")
-        except (Exception, SystemExit) as error:
-            if needs_no_traceback(error):
-                raise
-            from hpcflow.usercode.tracebacks import user_traceback
-
-            return Outcome("error", 1, user_traceback(error))
-        return None
 
     return entry
 

@@ -54,6 +54,9 @@ class BranchingWorkflow:
     def check(self) -> None:
         """Tasks take no input files that could be checked."""
 
+    def sources(self) -> Sequence[str]:
+        return list(self._sources.files)
+
     def install(self, root: str) -> Sequence[Group]:
         self._sources.save(root)
         source = self._request.source
@@ -63,18 +66,23 @@ class BranchingWorkflow:
             raise InputError(*blame(error, "workflow(runner)", source)) from None
         except Unsendable as error:
             raise InputError(Problem(f"its workflows cannot be sent: {error}.", "", source)) from None
-        evaluator = Group(
+        return [self._evaluator(Raw(json.encode(roots)))]
+
+    def fingerprinted(self, root: str) -> Sequence[Group]:
+        return [self._evaluator(NULL)]
+
+    def _evaluator(self, payload: Raw) -> Group:
+        return Group(
             payloads.EVALUATOR,
             payloads.EVALUATE,
-            Raw(json.encode(roots)),
+            payload,
             folder="evaluation",
             resources=BESIDE_THE_HEAD,
             fingerprint=fingerprint_plain((self._sources.files, self._request.settings)),
             grows=True,
             hidden=True,
-            origin=source,
+            origin=self._request.source,
         )
-        return [evaluator]
 
 
 def load(request: Request) -> BranchingWorkflow:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
+
+from msgspec import DecodeError, json
 
 from hpcflow.branching.mistakes import place, users
 from hpcflow.branching.references import brief
@@ -81,10 +84,6 @@ def _apply(settings: Mapping[str, str], roots: Sequence[Seed]) -> Iterator[Probl
 
 def _parse(text: str, present: object) -> object:
     """A value from the command line, of the same sort as the one that it replaces."""
-    import ast
-
-    from msgspec import DecodeError, json
-
     if isinstance(present, str):
         return text
     if hasattr(type(present), "joinpath"):
@@ -93,13 +92,19 @@ def _parse(text: str, present: object) -> object:
         if text.lower() not in _TRUTH:
             raise ValueError(f"{text!r} is neither true nor false.")
         return _TRUTH[text.lower()]
-    try:
+    value = _literal(text)
+    for sort in (int | float, list | tuple, dict):
+        if isinstance(present, sort) and not isinstance(value, sort | None):
+            raise ValueError(f"{text!r} is not a value like the present one, {brief(present)}.")
+    return value
+
+
+def _literal(text: str) -> object:
+    """JSON or a Python literal, or else the text itself."""
+    import ast
+
+    with contextlib.suppress(DecodeError):
         return json.decode(text)
-    except DecodeError:
-        pass
-    try:
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
         return ast.literal_eval(text.strip())
-    except (ValueError, SyntaxError, TypeError):
-        if isinstance(present, int | float | list | tuple | dict):
-            raise ValueError(f"{text!r} is not a value like the present one, {brief(present)}.") from None
-        return text
+    return text

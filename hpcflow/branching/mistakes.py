@@ -40,18 +40,14 @@ def blame(error: InputError, subject: str, origin: str) -> list[Problem]:
     return [Problem(f"{subject}: {cause}", fix, where or origin) for cause, fix, where in error.problems]
 
 
-def needs_no_traceback(error: BaseException) -> bool:
-    """Our own messages, and what the engine has a remedy for."""
-    full = isinstance(error, OSError) and error.errno in DISK_FULL
-    return full or isinstance(error, HpcflowError | MemoryError)
-
-
 def users(function: Callable[..., T], *args: object) -> T:
     """Call code that describes a workflow. What it raises becomes a Mistake at the user's own line."""
     try:
         return function(*args)
+    except (HpcflowError, MemoryError):
+        raise
     except (Exception, SystemExit) as error:
-        if needs_no_traceback(error):
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise
         code, where, trace = active_code(), "", error.__traceback__
         while trace:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -18,11 +19,15 @@ _USE_TASK = "Pass the reference to tb.node(...) and do this in the task's functi
 _USE_GENERATOR = "Index it, or make a task for each item with @tb.dynamical_workflow_generator."
 
 _brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 80
-brief = _brief.repr
+_brief.maxstring, _brief.maxother = 80, 120
 
 # While an object is being packed: the references met in it, by id, each with its number.
 holes: ContextVar[dict[int, tuple[int, Reference]]] = ContextVar("holes")
+
+
+def brief(value: object) -> str:
+    """A short `repr` that is the same in every process."""
+    return re.sub(r" at 0x[0-9a-f]+", "", _brief.repr(value))
 
 
 class Reference:
