@@ -194,8 +194,15 @@ def test_each_branch_of_a_loop_counts_its_own_visits(evaluate):
     """)
     assert run.outputs == {
         "start": 0,
-        **{"a-001": 1, "current-001": 1, "trail-001": [], "more-001": True, "b-001": 2},
-        **{"a-002": 3, "current-002": 3, "trail-002": [[]], "more-002": False},
+        "a-001": 1,
+        "current-001": 1,
+        "trail-001": [],
+        "more-001": True,
+        "b-001": 2,
+        "a-002": 3,
+        "current-002": 3,
+        "trail-002": [[]],
+        "more-002": False,
         "last": [3, 2],
     }
 
