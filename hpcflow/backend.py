@@ -83,6 +83,10 @@ class Backend(ABC):
     def cancel(self, ids: Collection[str], pending_only: bool = False) -> None:
         """End jobs with SIGTERM, or raise SchedulerError. Safe to repeat, and on jobs that have ended."""
 
+    def out_of_memory(self, jobs: Mapping[JobKey, str], folder: str) -> Collection[JobKey]:
+        """Which of these ended jobs, given with their ids, the scheduler killed for their memory use."""
+        return ()
+
     def survey(self) -> Site:
         """The site, with what it leaves open filled in by asking the cluster. Called once a run."""
         return self.site

@@ -23,6 +23,14 @@ def _settings(context: click.Context, parameter: click.Parameter, values: tuple[
     return dict(text.split("=", 1) for text in values)
 
 
+set_option = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_settings,
+    help="A variable or input.",
+)
 _WORKFLOW = [
     click.option("-i", "--input", "inputs", **_FILES, help="A file for input/; FILE:NAME renames it."),
     click.option("-d", "--data", "data", **_FILES, help="Replaces the file of that name in data/."),
@@ -30,14 +38,7 @@ _WORKFLOW = [
     click.option("-p", "--platform", default="", help="The package's platform."),
     click.option("--manifest", default="", metavar="FILE", help="The folders of a standard package."),
     click.option("-s", "dependencies", multiple=True, metavar="DEP=PATH", help="An application dependency."),
-    click.option(
-        "--set",
-        "settings",
-        multiple=True,
-        metavar="NAME=VALUE",
-        callback=_settings,
-        help="A variable or input.",
-    ),
+    set_option,
 ]
 _RUN = {
     "site": click.option(

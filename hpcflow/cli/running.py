@@ -42,6 +42,7 @@ def plan(request: Request, as_json: bool) -> None:
 @click.option("--update", is_flag=True, help="Take up edited scripts, inputs, variables and resources.")
 @click.option("--rerun", multiple=True, metavar="TASK", help="Run this task again, and all that follows it.")
 @click.option("--once", is_flag=True, help="Do what can be done now and return, as from cron.")
+@click.option("--in-job", is_flag=True, hidden=True)
 @functools.partial(run_options, without=("instance",))
 @workflow_options
 def resume(
@@ -49,6 +50,7 @@ def resume(
     update: bool,
     rerun: tuple[str, ...],
     once: bool,
+    in_job: bool,
     request: Request,
     options: RunOptions,
 ) -> int:
@@ -58,7 +60,7 @@ def resume(
 
     if not update and request != Request(source="", cwd=request.cwd):
         raise click.UsageError("Changing the workflow's inputs or variables needs --update.")
-    how = resume.Resumption(update=request if update else None, rerun=rerun, once=once)
+    how = resume.Resumption(update=request if update else None, rerun=rerun, once=once, in_job=in_job)
     return resume.resume(find_instance(instance), options, how)
 
 
@@ -82,3 +84,14 @@ def cancel(instance: str | None) -> None:
     from hpcflow.run import control
 
     control.cancel(find_instance(instance))
+
+
+@click.command(epilog="Example: hpcflow clean --dry-run")
+@instance_argument
+@click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
+def clean(instance: str | None, dry_run: bool) -> None:
+    """Remove earlier attempts, spent checkpoints and job logs. Results stay, and so does `resume`."""
+    from hpcflow.instance.manifest import find_instance
+    from hpcflow.run import cleaning
+
+    cleaning.clean(find_instance(instance), dry_run)

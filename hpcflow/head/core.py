@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from hpcflow.backend import Queue, Refused
+from hpcflow.backend import JobKey, Queue, Refused
 from hpcflow.head.closing import Closing
 from hpcflow.head.desk import NEVER, Desk, Discard, Instruction, Tell, Withdraw
 from hpcflow.head.dispatch import Dispatcher
@@ -74,7 +74,7 @@ class Core:
                 self.witness.arrived(runner)
                 if not marker.token.startswith(f"{desk.prefix}{desk.epoch}-"):
                     desk.do(Tell(runner, Adopted(desk.epoch)))
-        self.supply.changed |= any(type(marker) is not markers.Alive for marker in lines)
+        self.desk.changed |= any(type(marker) is not markers.Alive for marker in lines)
 
     def submitted(self, token: str, answer: list[str] | Refused) -> None:
         self.supply.submitted(token, answer)
@@ -82,16 +82,16 @@ class Core:
     def polled(self, local: bool, queue: Queue | None) -> None:
         """`queue` is None if the query failed."""
         self.witness.polled(local, queue)
-        self.supply.changed = True
+        self.desk.changed = True
 
-    def audited(self, parcel_files: Iterable[str]) -> None:
-        self.witness.audited(parcel_files)
-        self.supply.changed = True
+    def audited(self, parcel_files: Iterable[str], out_of_memory: Collection[JobKey] = ()) -> None:
+        self.witness.audited(parcel_files, out_of_memory)
+        self.desk.changed = True
 
     def withdrawn(self, parcel: str) -> None:
         self.desk.record(Withdrawn(parcel))
         self.dispatcher.taken(parcel)
-        self.supply.changed = True
+        self.desk.changed = True
 
     def cancel_failed(self) -> None:
         if self.closing:
@@ -119,7 +119,7 @@ class Core:
             if self.state.stopping:
                 return
             self.dispatcher.decide()
-            if not (graph.resolved or graph.became_ready or self.pools.lines()):
+            if not (graph.resolved or graph.became_ready or self.pools.delayed or self.pools.lines()):
                 self.promises.break_deadlock()
             if not (graph.resolved or graph.became_ready):
                 break

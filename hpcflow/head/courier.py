@@ -81,9 +81,12 @@ class Courier:
                     os.unlink(f"{self._parcel(name)}.{runner}")
             case told.Withdraw(name):
                 self._withdraw(name)
-            case told.Audit():
+            case told.Audit(jobs):
+                starved = self.remote.out_of_memory(jobs, self.layout.jobs) if jobs else ()
                 self.listener.read_all()
-                self.core.audited(name for name in os.listdir(self.layout.parcels) if name[0] != ".")
+                self.core.audited(
+                    (name for name in os.listdir(self.layout.parcels) if name[0] != "."), starved
+                )
             case told.Submit(token, brief, avoid):
                 self.journal.keep_hold()
                 write_whole(f"{self.layout.jobs}/{token}.json", [msgspec.json.encode(brief)], 0o600)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from hpcflow.backend import JobKey
 from hpcflow.instance import pacing
 from hpcflow.instance.journal import Ending, Record, Stopping
 from hpcflow.instance.messages import Brief, Message, Parcel
@@ -53,7 +54,9 @@ class Cancel(NamedTuple):
 
 
 class Audit(NamedTuple):
-    """Read every log to its end, and then list the parcels."""
+    """Read every log to its end, list the parcels, and ask why these jobs ended."""
+
+    jobs: dict[JobKey, str]
 
 
 Instruction = Publish | Withdraw | Discard | Tell | Submit | Poll | Cancel | Audit
@@ -68,6 +71,7 @@ class Desk:
         self.now = 0.0
         self.wall_offset = 0.0  # turns `now` into a date, for people to read
         self.wake_at = NEVER
+        self.changed = True  # the work or the jobs, since the supply of jobs was last reviewed
         self.pace = pacing.pace_for(1, self.site.limits.file_operations)
         self.records: list[Record] = []  # to be written before any instruction is carried out
         self.instructions: list[Instruction] = []

@@ -22,6 +22,7 @@ from hpcflow.instance.markers import Printed
 from hpcflow.machine import this_machine
 
 QUIET = 3.0  # for how long a single pass goes on after the last news
+LAST_WORDS = 15.0
 PASS_BACKLOG = 1000  # parcels for each slot that a single pass leaves behind
 
 
@@ -48,6 +49,7 @@ class Head:
         self.core = Core(self.desk)
         self.listener = Listener(journal.layout, self.desk, self._hear)
         self.courier = Courier(self.core, journal, self.listener, backend, env)
+        self._alarm = -1
         self._signals: list[int] = []
 
     def run(self, once: bool = False, leave_at: float = float("inf")) -> bool:
@@ -56,14 +58,18 @@ class Head:
         if once:
             core.dispatcher.backlog = PASS_BACKLOG
         tick_at = 0.0
-        with self._catching_signals() as alarm:
+        with self._catching_signals() as self._alarm:
             self.listener.read_all()
             while True:
                 self._heed_requests()
                 self._decide()
                 if core.finished:
                     return True
-                if desk.now >= leave_at or (once and desk.now - self._heard_at > QUIET and not core.closing):
+                settled = not (core.closing or core.witness.has_suspects or core.pools.delayed)
+                if once and settled and desk.now - self._heard_at > QUIET:
+                    return False
+                if desk.now >= leave_at:
+                    self._end_local_runners()
                     return False
                 self.journal.snapshot()
                 if desk.now >= tick_at:
@@ -71,7 +77,20 @@ class Head:
                 bells = self.courier.local.bells()
                 sweep_at = self.listener.sweep(all_have_bells=len(bells) >= len(self.state.jobs))
                 if not desk.records:
-                    self._wait([alarm, *bells], min(desk.wake_at, sweep_at, tick_at, desk.now + CHECK_EVERY))
+                    self._wait(
+                        [self._alarm, *bells], min(desk.wake_at, sweep_at, tick_at, desk.now + CHECK_EVERY)
+                    )
+
+    def _end_local_runners(self) -> None:
+        """They would die with this job anyway. Asked, they say what they held."""
+        local = self.courier.local
+        local.cancel(
+            [job.id for job in self.state.jobs.values() if self.desk.is_local(job)], pending_only=False
+        )
+        deadline = time.monotonic() + LAST_WORDS
+        while local.bells() and time.monotonic() < deadline:
+            self._wait(list(local.bells()), deadline)
+        self.journal.write(self.desk.records)
 
     def _decide(self) -> None:
         while True:
@@ -94,7 +113,7 @@ class Head:
         rung = select.select(pipes, [], [], max(0, until - time.monotonic()))[0]
         self.desk.now = time.monotonic()
         for pipe in rung:
-            if pipe == pipes[0]:
+            if pipe == self._alarm:
                 os.read(pipe, 64)
             elif not self.courier.local.answer_bell(pipe):
                 self.core.witness.poll_soon(local=True)

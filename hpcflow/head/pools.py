@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import zlib
 from collections import deque
 
@@ -15,6 +16,7 @@ from hpcflow.site.placement import place
 from hpcflow.site.shape import Shape
 
 BESIDE_HEAD = 4  # the most cores for local tasks
+LONGEST_DELAY = 60
 
 
 class Pool:
@@ -59,6 +61,7 @@ class Pools:
         self.by_shape: dict[Shape, Pool] = {}
         self._by_resources: dict[Resources, Pool] = {}
         self._rebuilds = desk.graph.rebuilds
+        self.delayed: list[tuple[float, int]] = []  # retries, and when they may go
 
     def of_shape(self, shape: Shape) -> Pool:
         if shape not in self.by_shape:
@@ -78,17 +81,31 @@ class Pools:
         graph, pasts = self.desk.graph, self.desk.state.pasts
         if self._rebuilds != graph.rebuilds:
             self._rebuilds = graph.rebuilds
+            self.delayed.clear()
             for line in self.lines():
                 line.ready.clear()
                 line.size = 0
         while graph.became_ready:
             ready, graph.became_ready = graph.became_ready, []
             for tasks in ready:
-                if len(tasks) > 1 and pasts and any(task in pasts for task in tasks):
+                if pasts and any(task in pasts for task in tasks):
                     for task in tasks:
-                        self._line_up(range(task, task + 1))
+                        heapq.heappush(self.delayed, (self.desk.now + self._delay(task), task))
                 else:
                     self._line_up(tasks)
+        while self.delayed and self.desk.is_time(self.delayed[0][0]):
+            task = heapq.heappop(self.delayed)[1]
+            self._line_up(range(task, task + 1))
+
+    def _delay(self, task: int) -> float:
+        """A passing fault of a node or a filesystem must not use up every retry within a second."""
+        past = self.desk.state.pasts.get(task)
+        setbacks = past.failures + max(0, past.losses - 1) if past and not past.in_place else 0
+        return (
+            min(2 ** min(setbacks - 1, 10), LONGEST_DELAY)
+            if setbacks and self.desk.site.backend != "fork"
+            else 0
+        )
 
     def _line_up(self, tasks: range) -> None:
         state = self.desk.state
@@ -109,6 +126,7 @@ class Pools:
         # A retry goes first: its consumers have waited longest.
         (line.ready.appendleft if past else line.ready.append)(tasks)
         line.size += len(tasks)
+        self.desk.changed = True
 
     def _shape_for(self, resources: Resources) -> Shape:
         desk = self.desk

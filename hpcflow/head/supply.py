@@ -23,7 +23,7 @@ REVIEW = 0.25  # seconds between reviews
 PATIENCE = 0.5  # how long work waits for a warm runner before more are asked for
 SPARE = 2.0  # how long pending jobs outlast the work
 MOST_JOBS = 1000  # where the site names no limit
-BAD_NODE = 2  # lost runners, after which a node is avoided
+BAD_NODE = 3  # strikes, after which a node is avoided
 
 
 class _Census:
@@ -42,7 +42,6 @@ class Supply:
     ) -> None:
         self.desk, self.state, self.pools = desk, desk.state, pools
         self.dispatcher, self.promises, self.witness = dispatcher, promises, witness
-        self.changed = True  # something has happened since the last review
         self._review_at = 0.0
         self._number = 0
         self._short_since: dict[Pool, float] = {}
@@ -53,6 +52,7 @@ class Supply:
         # What the scheduler's refusals have taught.
         self._array_size = desk.site.limits.array_size or MOST_JOBS
         self._batch = MOST_JOBS
+        self._needs_every_node = False
         self._refusals = 0
         self._retry_at = 0.0
         self._refused_since = NEVER
@@ -60,7 +60,7 @@ class Supply:
     def submitted(self, token: str, answer: list[str] | Refused) -> None:
         desk, array = self.desk, self.state.arrays[token]
         self._unanswered -= 1
-        self.changed, self._review_at = True, 0
+        self.desk.changed, self._review_at = True, 0
         if not isinstance(answer, Refused):
             desk.record(Submitted(token, answer))
             self._refusals, self._refused_since = 0, NEVER
@@ -77,6 +77,8 @@ class Supply:
         elif answer.kind == "limit" and array.count > 1:
             self._batch = array.count // 2
             self.witness.ended_since_refusal = False
+        elif answer.kind == "never" and self._bad_nodes():
+            self._needs_every_node = True
         elif answer.kind in ("never", "array_size"):
             desk.stop("failed", f"the scheduler refused a job:\n{answer.message}")
         else:
@@ -100,11 +102,15 @@ class Supply:
     def decide(self) -> None:
         desk = self.desk
         unserved = any(p.lines and not (p.running or p.pending) for p in self.pools.by_shape.values())
-        if not self.changed or not (
+        if not self.desk.changed or not (
             (unserved and desk.now >= self._retry_at) or desk.is_time(self._review_at)
         ):
             return
-        self._review_at, self.changed = desk.now + REVIEW, False
+        self._review_at, self.desk.changed = desk.now + REVIEW, False
+        if self.state.strikes and (bad := self._bad_nodes()):
+            for name, runner in self.state.runners.items():
+                if runner.hello.host in bad and not desk.is_local(runner):
+                    self._dismiss(name)
         censuses = self._count()
         starved = False
         for pool, census in censuses.items():
@@ -119,7 +125,7 @@ class Supply:
 
     def _after(self, moment: float) -> bool:
         due = self.desk.is_time(moment)
-        self.changed |= not due
+        self.desk.changed |= not due
         return due
 
     def _count(self) -> dict[Pool, _Census]:
@@ -209,6 +215,7 @@ class Supply:
         """How many more jobs the site allows, and how many more runners -j does."""
         remote = {other: census.jobs for other, census in censuses.items() if not other.shape.local}
         jobs = (self.desk.site.limits.submitted_jobs or MOST_JOBS) - sum(map(len, remote.values()))
+        jobs -= False  # HEADJOB
         if pool.shape.submitted_jobs:
             queued = sum(
                 len(found) for other, found in remote.items() if other.shape.queue == pool.shape.queue
@@ -226,7 +233,7 @@ class Supply:
         return jobs, max((slots - used) // pool.cores, 0 if used else 1)
 
     def _submit(self, pool: Pool, count: int, runners: int, time: float) -> None:
-        desk, state = self.desk, self.state
+        desk = self.desk
         self._number += 1
         self._unanswered += 1
         token = f"{desk.prefix}{desk.epoch}-{self._number}"
@@ -234,15 +241,18 @@ class Supply:
         pool.pending += count * runners
         pool.unproven[token] = False
         pace = pacing.pace_for(pool.running + pool.pending, desk.site.limits.file_operations)
-        worst = sorted(
-            (host for host, losses in state.losses.items() if losses >= BAD_NODE),
-            key=state.losses.__getitem__,
-        )
-        # A run must not shut itself out of a small cluster.
-        avoid = tuple(worst[len(worst) - min(len(worst), len(state.losses) // 2 or 1) :])
+        avoid = () if pool.shape.local else self._bad_nodes()
         desk.do(
             Submit(token, Brief(desk.site, desk.epoch, pool.name, pool.shape, pool.cores, time, pace), avoid)
         )
+
+    def _bad_nodes(self) -> tuple[str, ...]:
+        """Never many: if every node fails, the fault is not theirs."""
+        strikes = {} if self._needs_every_node else self.state.strikes
+        worst = sorted(
+            (host for host in strikes if strikes[host] >= BAD_NODE), key=lambda host: -strikes[host]
+        )
+        return tuple(worst[: 1 + len(self.state.departed) // 10])
 
     def _shed_jobs(self, pool: Pool, census: _Census, starved: bool) -> None:
         """Let go of the jobs that no work waits for."""
@@ -256,11 +266,15 @@ class Supply:
         if pending and (not keep or self._after(since + SPARE)):
             desk.dismissed.update(job_name(job.token, job.index) for job in pending)
             desk.do(Cancel(False, [job.id for job in pending], pending_only=True))
-            self.changed = True
+            self.desk.changed = True
         for name in census.idle[int(min(keep, len(census.idle))) :]:
-            desk.dismissed.add(name)
-            desk.do(Tell(name, Leave()))
-            self.changed = True
+            self._dismiss(name)
+
+    def _dismiss(self, runner: str) -> None:
+        if runner not in self.desk.dismissed:
+            self.desk.dismissed.add(runner)
+            self.desk.do(Tell(runner, Leave()))
+            self.desk.changed = True
 
     def _waiting_tasks(self) -> Counter[Pool] | None:
         """The tasks that may yet come for each pool, or None if the graph may grow."""

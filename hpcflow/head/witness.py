@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from hpcflow.backend import Listed, Queue
+from hpcflow.backend import JobKey, Listed, Queue
 from hpcflow.head.desk import NEVER, Audit, Cancel, Desk, Poll, Tell
 from hpcflow.head.dispatch import Dispatcher
 from hpcflow.head.pools import Pools
@@ -37,6 +37,10 @@ class Witness:
         self._audit_at = 0.0 if self.state.parcels else NEVER
         if not self.state.jobs:
             self._poll_at = {True: NEVER, False: NEVER}
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._gone_jobs or self._gone_runners)
 
     def heard_from(self, name: str) -> None:
         self._heard_at[name] = self.desk.now
@@ -75,7 +79,13 @@ class Witness:
                 desk.do(Poll(local))
         if desk.is_time(self._audit_at):
             self._audit_at = NEVER
-            desk.do(Audit())
+            runners = (
+                self.state.runners.get(name) for name, due in self._gone_runners.items() if due <= desk.now
+            )
+            busy = [
+                runner.hello for runner in runners if runner and runner.parcels and not desk.is_local(runner)
+            ]
+            desk.do(Audit({(hello.token, hello.index): hello.job for hello in busy}))
 
     def polled(self, local: bool, queue: Queue | None) -> None:
         desk, state = self.desk, self.state
@@ -99,13 +109,15 @@ class Witness:
         if any(not parcel.runner for parcel in state.parcels.values()) and not local:
             self._audit_at = min(self._audit_at, desk.now + self.timing.poll)
 
-    def _saw(self, name: str, key: tuple[str, int], found: Listed, local: bool) -> None:
+    def _saw(self, name: str, key: JobKey, found: Listed, local: bool) -> None:
         job = self.state.jobs.get(name)
         self._gone_jobs.pop(name, None)
         if found.state == "pending" and job and job.state == "running":  # requeued
             self._suspect(self._runners_of(name), local)
         if job is None or (job.id, job.state, job.reason) != (found.id, found.state, found.reason):
             self.desk.record(JobSeen(*key, found.id, found.state, found.reason))
+        if found.state == "unsure" and not self._runners_of(name):
+            self._end(name, self.state.jobs[name])
         if found.hopeless and name not in self.desk.dismissed:
             self.desk.stop("failed", f"job {found.id} can never start. The scheduler says: {found.reason}")
 
@@ -138,6 +150,7 @@ class Witness:
         desk = self.desk
         heartbeat = max(self.timing.heartbeat, desk.pace)
         self._silence_check_at = desk.now + heartbeat / 2
+        desk.is_time(self._silence_check_at)
         for name, runner in self.state.runners.items():
             silence = desk.now - self._heard_at.setdefault(name, desk.now)
             job = self.state.jobs.get(_job_of(name))
@@ -148,7 +161,7 @@ class Witness:
                 self._asked_about.add(name)
                 self.poll_soon(desk.is_local(runner))
 
-    def audited(self, files: Iterable[str]) -> None:
+    def audited(self, files: Iterable[str], out_of_memory: Collection[JobKey]) -> None:
         """Every log has just been read to its end, and these are in the parcels' folder."""
         desk, state = self.desk, self.state
         claimants = dict(name.partition(".")[::2] for name in sorted(files))
@@ -161,7 +174,8 @@ class Witness:
         for name in [name for name, due in self._gone_runners.items() if due <= desk.now]:
             del self._gone_runners[name]
             if name in state.runners:
-                self._lose(name, claims.pop(name, []))
+                hello = state.runners[name].hello
+                self._lose(name, claims.pop(name, []), (hello.token, hello.index) in out_of_memory)
                 self._drop_if_empty(_job_of(name))
         for name in [name for name, due in self._gone_jobs.items() if due <= desk.now]:
             del self._gone_jobs[name]
@@ -174,8 +188,8 @@ class Witness:
                 self._lose(name, parcels)
         self._audit_at = min([self._audit_at, *self._gone_jobs.values(), *self._gone_runners.values()])
 
-    def _lose(self, runner: str, claims: list[str]) -> None:
-        self.desk.record(RunnerLost(runner, claims))
+    def _lose(self, runner: str, claims: list[str], out_of_memory: bool = False) -> None:
+        self.desk.record(RunnerLost(runner, claims, out_of_memory))
         for parcel in claims:
             self.dispatcher.taken(parcel)
 

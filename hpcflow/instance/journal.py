@@ -104,6 +104,7 @@ class JobEnded(Line):
 class RunnerLost(Line):
     runner: str
     claims: list[str] = []  # noqa: RUF012  # parcels that it renamed but never reported
+    out_of_memory: bool = False
 
 
 class Stopping(Line):
@@ -117,6 +118,13 @@ class Ended(Line):
     at: float
     why: str = ""  # if no task and no `Stopping` is the cause
     results: str = ""  # as printed
+
+
+class HeadQueued(Line):
+    """The next head is a batch job."""
+
+    token: str
+    id: str
 
 
 class Beat(Line):
@@ -139,6 +147,7 @@ Record = (
     | RunnerLost
     | Stopping
     | Ended
+    | HeadQueued
     | Beat
 )
 RECORDS: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)

@@ -2,33 +2,64 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 
+from hpcflow.backend import open_backend
 from hpcflow.errors import HpcflowError
-from hpcflow.instance.epochs import live_head, request_cancel
+from hpcflow.instance.epochs import list_heads, live_head, request_cancel
 from hpcflow.instance.journal import Stopping
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import read_manifest
 from hpcflow.instance.pacing import pause_after
+from hpcflow.run.head_job import is_queued
 from hpcflow.run.resume import take_over
 from hpcflow.run.session import HeadAlive
 from hpcflow.state.loading import load_state
 from hpcflow.state.run import RunState
 from hpcflow.views.console import say, shown_path
+from hpcflow.views.ending import show_ending
 
 
-def await_end(layout: Layout) -> RunState:
+def await_end(layout: Layout, timeout: float = float("inf")) -> RunState:
     """The state of a run once it has ended."""
     read_manifest(layout)
     began = time.monotonic()
-    while live_head(layout):
-        time.sleep(max(0.02, pause_after((time.monotonic() - began) / 2)))
-    state, _ = load_state(layout)
-    if not state.ended:
-        raise HpcflowError(
-            f"the head has gone. Continue the run with: hpcflow resume {shown_path(layout.root)}"
-        )
-    return state
+
+    def pause() -> None:
+        waited = time.monotonic() - began
+        if waited > timeout:
+            raise TimeoutError(f"the run in {layout.root} has not ended")
+        time.sleep(max(0.02, pause_after(waited / 2)))
+
+    while True:
+        while live_head(layout):
+            pause()
+        epochs = list_heads(layout)
+        state, _ = load_state(layout)
+        if state.ended:
+            return state
+        if state.successor:
+            site = state.settings.site
+            with contextlib.closing(open_backend(site)) as backend:
+                while list_heads(layout) == epochs and is_queued(state.successor, backend):
+                    ask_at = time.monotonic() + site.timing.poll
+                    while list_heads(layout) == epochs and time.monotonic() < ask_at:
+                        pause()
+        if list_heads(layout) == epochs and not live_head(layout):
+            output = f" What it printed is in {layout.jobs}." if state.successor else ""
+            raise HpcflowError(
+                f"the head has gone.{output} Continue with: hpcflow resume {shown_path(layout.root)}"
+            )
+
+
+def follow(layout: Layout) -> int:
+    """Stand in for a head that runs as a job: print how the run ends, and cancel it on Ctrl-C."""
+    try:
+        return show_ending(layout, await_end(layout))
+    except KeyboardInterrupt:
+        cancel(layout)
+        return 1
 
 
 def cancel(layout: Layout) -> None:
@@ -52,4 +83,4 @@ def cancel(layout: Layout) -> None:
             else f"The run had already ended: {state.ended.ending}."
         )
     else:
-        session.lead([Stopping("cancelled", "")], state.settings)
+        session.lead([Stopping("cancelled", "")], state.settings, "stopping")

@@ -20,10 +20,11 @@ from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import Manifest
 from hpcflow.processes import host_of, is_alive
 from hpcflow.run.options import RunOptions
-from hpcflow.run.session import HeadAlive, Session
+from hpcflow.run.session import HeadAlive, Mode, Session
 from hpcflow.run.sources import edited_sources, note_sources
 from hpcflow.run.workflows import check_workflow
 from hpcflow.site.loading import choose_site
+from hpcflow.state.loading import load_state
 from hpcflow.state.run import RunState
 from hpcflow.state.tasks import DONE
 from hpcflow.units import counted
@@ -31,12 +32,14 @@ from hpcflow.views.console import say, show, shown_path
 from hpcflow.views.ending import show_ending
 
 MAX_CHANGES_SHOWN = 50
+HANDOVER = 60  # how long a head's job waits for the head that queued it to leave
 
 
 class Resumption(Struct, kw_only=True):
     update: Request | None = None  # workflow options to add to those of the run
     rerun: tuple[str, ...] = ()
     once: bool = False
+    in_job: bool = False  # as the head's own batch job
 
 
 def take_over(layout: Layout) -> Session:
@@ -62,15 +65,19 @@ def take_over(layout: Layout) -> Session:
 
 
 def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
+    unattended = how.once or how.in_job  # nobody has asked for what failed to be tried again
+    deadline = time.monotonic() + HANDOVER
+    while how.in_job and live_head(layout) and time.monotonic() < deadline:
+        time.sleep(0.2)
     try:
         session = take_over(layout)
     except HeadAlive:
-        if how.once:  # the last pass is still at work
+        if unattended:
             return 0
         raise
     state = session.state
     revising = how.update is not None or how.rerun
-    if state.ended and not revising and (how.once or state.ended.ending == "done"):
+    if state.ended and not revising and (unattended or state.ended.ending == "done"):
         return show_ending(layout, state)
     if (revising or options.site or options.backend) and not state.ended:
         where = shown_path(layout.root)
@@ -79,7 +86,7 @@ def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
 
     settings = _settings(state.settings, options)
     records: list[Record] = []
-    if state.ended or (state.stopping and state.stopping.ending == "failed" and not how.once):
+    if state.ended or (state.stopping and state.stopping.ending == "failed" and not unattended):
         records.append(Reopened(_find_tasks(state, how.rerun)))
     if how.update is not None:
         records.append(_update(session, how.update, settings, options.dry_run))
@@ -87,7 +94,8 @@ def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
         say(f"note: {edited} has been edited since. This runs it as submitted; --update takes up edits.")
     if revising or options.dry_run:
         _show_changes(layout, records, options.dry_run)
-    return 0 if options.dry_run else session.lead(records, settings, options.detach, how.once)
+    mode: Mode = "in_job" if how.in_job else "once" if how.once else "detached" if options.detach else "here"
+    return 0 if options.dry_run else session.lead(records, settings, mode)
 
 
 def _settings(old: Settings, options: RunOptions) -> Settings:
@@ -165,8 +173,6 @@ def _merged(old: Request, extra: Request) -> Request:
 
 
 def _show_changes(layout: Layout, records: list[Record], dry_run: bool) -> None:
-    from hpcflow.state.loading import load_state
-
     state, _ = load_state(layout)  # a copy to try them on
     for record in records:
         state.apply(record)

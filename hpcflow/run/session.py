@@ -7,8 +7,9 @@ import gc
 import os
 import time
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
-from hpcflow.backend import open_backend
+from hpcflow.backend import Backend, SchedulerError, open_backend
 from hpcflow.errors import HpcflowError, InputError, Problem
 from hpcflow.graph.front_end import Conclusion, open_front_end
 from hpcflow.head.journal import Journal
@@ -20,9 +21,12 @@ from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import RUN_VARIABLE, Manifest, read_environment, require_own
 from hpcflow.processes import host_of, pid_of
 from hpcflow.state.loading import load_state
-from hpcflow.views.console import say, shown_path
+from hpcflow.views.console import say, show, shown_path
 from hpcflow.views.ending import show_ending
 from hpcflow.views.progress import ProgressDisplay
+
+# Where the head runs. "here" and "detached" yield to a site that wants it in a job; "stopping" does not.
+Mode = Literal["here", "detached", "once", "in_job", "stopping"]
 
 
 class HeadAlive(InputError):
@@ -56,51 +60,69 @@ class Session:
         self.state, self._position = load_state(layout)
         self._environment = {**read_environment(layout), RUN_VARIABLE: manifest.id}
 
-    def lead(
-        self, records: Sequence[Record], settings: Settings, detach: bool = False, once: bool = False
-    ) -> int:
+    def lead(self, records: Sequence[Record], settings: Settings, mode: Mode) -> int:
         """Record `records`, run the head, and return the exit code."""
         where = shown_path(self.layout.root)
+        delegates = not "HEADJOB" and settings.site.backend != "fork" and mode in ("here", "detached")
         with (
             explaining_a_full_disk(f"continue with: hpcflow resume {where}"),
             contextlib.ExitStack() as stack,
         ):
             started = None
-            if detach:
+            if mode == "detached" and not delegates:
                 from hpcflow.run.detaching import detach_from_terminal
 
-                started = detach_from_terminal(self.layout)
-                if started is None:
+                if (started := detach_from_terminal(self.layout)) is None:
                     return 0
+            earlier = self.state.successor
             journal = Journal(self.layout, self.state, self.epoch, self._position, settings)
             stack.callback(journal.close)
             for record in records:
                 journal.record(record)
             if started:
                 started()
-            try:
-                if not self._run_head(journal, once):
-                    say(f"The run goes on. Continue it with: hpcflow resume {where}")
-                    return 0
-            except Interrupted as error:
-                raise HpcflowError(f"{error} Continue with: hpcflow resume {where}") from None
-            self._conclude(journal)
-        return show_ending(self.layout, self.state)
+            backend = stack.enter_context(contextlib.closing(open_backend(settings.site)))
+            if earlier and mode != "in_job":
+                with contextlib.suppress(SchedulerError):
+                    backend.cancel([earlier.id])
+            if not delegates and self._run_head(journal, backend, mode):
+                self._conclude(journal)
+                return show_ending(self.layout, self.state)
+            if mode == "once":
+                say(f"The run goes on. Continue it with: hpcflow resume {where}")
+                return 0
+            from hpcflow.run.head_job import queue_head
 
-    def _run_head(self, journal: Journal, once: bool) -> bool:
-        state, site = self.state, self.state.settings.site
+            job = queue_head(journal, self.manifest.job_prefix, backend, self._environment)
+        say(f"The head is queued as job {job}. Follow the run with: hpcflow status {where}")
+        if mode == "detached":
+            show(self.layout.root)
+        if mode != "here":
+            return 0
+        from hpcflow.run.control import follow
+
+        return follow(self.layout)
+
+    def _run_head(self, journal: Journal, backend: Backend, mode: Mode) -> bool:
+        state, layout, leave_at = self.state, self.layout, float("inf")
+        if mode == "in_job":
+            from hpcflow.run.head_job import hand_over_at
+
+            leave_at = hand_over_at(state.settings.site)
         os.environ[RUN_VARIABLE] = self.manifest.id
         # The graph only grows, so looking through it for garbage is wasted work.
         gc.freeze()
         gc.set_threshold(50_000)
         front_end = open_front_end(self.manifest.front_end)
         display = ProgressDisplay(
-            self.layout, self.manifest, state, lambda: front_end.observe(self.layout.root, state.graph)
+            layout, self.manifest, state, lambda: front_end.observe(layout.root, state.graph)
         )
-        with contextlib.closing(open_backend(site)) as backend, contextlib.closing(display):
-            head = Head(journal, self.manifest.job_prefix, backend, self._environment, display)
-            with contextlib.closing(head.courier.local):
-                over = head.run(once)
+        head = Head(journal, self.manifest.job_prefix, backend, self._environment, display)
+        try:
+            with contextlib.closing(display), contextlib.closing(head.courier.local):
+                over = head.run(mode == "once", leave_at)
+        except Interrupted as error:
+            raise HpcflowError(f"{error} Continue with: hpcflow resume {shown_path(layout.root)}") from None
         if not over:
             journal.snapshot(final=True)
         elif state.jobs:

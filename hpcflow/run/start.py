@@ -50,4 +50,4 @@ def submit(front_end: str, request: Request, options: RunOptions) -> int:
         shutil.rmtree(layout.root, ignore_errors=True)  # it holds only copies
         raise
     session = Session(layout, manifest)
-    return session.lead([Defined(list(groups))], settings, detach=options.detach)
+    return session.lead([Defined(list(groups))], settings, "detached" if options.detach else "here")

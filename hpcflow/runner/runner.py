@@ -194,6 +194,7 @@ class Runner:
     def _abort(self, why: Literal["told", "signal"]) -> None:
         if not self._aborted:
             self._aborted, self._why_leaving = True, why
+            self.crew.park(len(self.crew.lanes))
             for lane in self.crew.lanes.values():
                 lane.abort("lost", self.now)
 

@@ -9,7 +9,9 @@ from hpcflow.errors import InputError
 from hpcflow.graph.context import Outcome
 from hpcflow.graph.resources import Resources
 from hpcflow.instance.journal import Settings
-from hpcflow.site.placement import place
+from hpcflow.site import placement
+from hpcflow.site.model import Site
+from hpcflow.units import GIB
 
 MAX_LOSSES = 5  # in a row, without a new checkpoint
 MAX_GROWTHS = 3  # doublings of memory or time
@@ -61,17 +63,27 @@ def deserves_retry(past: Past, outcome: Outcome, resources: Resources, settings:
 
 def _grow(resources: Resources, in_time: bool, settings: Settings) -> Resources | None:
     """Up to twice as much of the one resource that ran out, as far as the site allows."""
-    if not (resources.seconds if in_time else resources.memory_bytes):
+    on_cluster = not (resources.local or settings.site.backend == "fork")
+    memory = max(resources.memory_bytes, _granted(settings.site, resources) if on_cluster else 0)
+    if not (resources.seconds if in_time else memory):
         return None
     for percent in range(200, 100, -5):
         if in_time:
             grown = replace(resources, time=resources.seconds * percent / 100)
         else:
-            grown = replace(resources, memory=resources.memory_bytes * percent // 100)
+            grown = replace(resources, memory=memory * percent // 100)
         try:
-            if not (resources.local or settings.site.backend == "fork"):
-                place(settings.site, grown)
+            if on_cluster:
+                placement.place(settings.site, grown)
         except InputError:
             continue
         return grown
     return None
+
+
+def _granted(site: Site, resources: Resources) -> int:
+    """The memory that a task had, which may be more than it asked for."""
+    shape = placement.place(site, resources)
+    if shape.memory:
+        return shape.memory * resources.cores // shape.cpus if shape.packs else shape.memory
+    return (placement.settings(site, shape.partition, shape.profile).default_memory or GIB) * shape.cpus

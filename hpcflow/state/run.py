@@ -81,7 +81,8 @@ class RunState(Struct, dict=True):
     runners: dict[str, Runner] = field(default_factory=dict)  # that have not gone
     departed: set[str] = field(default_factory=set)
     refusal: str = ""  # why the last array was not accepted
-    losses: dict[str, int] = field(default_factory=dict)  # of runners, by host
+    strikes: dict[str, int] = field(default_factory=dict)  # attempts in a row that had to be retried, by host
+    successor: journal.HeadQueued | None = None
     idle: float = 0  # core-seconds
 
     def __post_init__(self) -> None:
@@ -110,6 +111,10 @@ class RunState(Struct, dict=True):
     def _began(self, record: journal.Began) -> None:
         self.settings = record.settings
         self.began = self.began or record.at
+        self.successor = None
+
+    def _head_queued(self, record: journal.HeadQueued) -> None:
+        self.successor = record
 
     def _defined(self, record: journal.Defined) -> None:
         if self.defined:
@@ -120,7 +125,7 @@ class RunState(Struct, dict=True):
 
     def _reopened(self, record: journal.Reopened) -> None:
         self.stopping = self.ended = None
-        self.losses.clear()
+        self.strikes.clear()
         self.reviser.reopen()
         for task in record.rerun:
             self.reviser.rerun(task)
@@ -177,14 +182,15 @@ class RunState(Struct, dict=True):
                 self.pasts.setdefault(task, Past()).dirty = True
             self._withdrawn(journal.Withdrawn(name))
         if runner:
-            self.losses[runner.hello.host] = self.losses.get(runner.hello.host, 0) + bool(runner.parcels)
             for name in sorted(runner.parcels):
                 # Markers may be missing for any of them, but they ran in order.
                 first, *rest = self.parcels[name].tasks
                 for task in rest:
                     self.pasts.setdefault(task, Past()).dirty = True
                 self._return(rest)
-                self._finished(markers.Finished(first, 0, 0, Outcome("lost")))
+                self._finished(
+                    markers.Finished(first, 0, 0, Outcome("memory" if record.out_of_memory else "lost"))
+                )
         self._depart(record.runner)
 
     def _stopping(self, record: journal.Stopping) -> None:
@@ -224,6 +230,8 @@ class RunState(Struct, dict=True):
             if marker.token in self.arrays:
                 job = self._job(marker.token, marker.index)
                 job.id, job.state, job.reason = job.id or marker.job, "running", ""
+                if self.arrays[marker.token].runners == 1:  # it may have been requeued
+                    job.departed = 0
         elif isinstance(marker, markers.Claimed) and marker.parcel in self.parcels:
             self.parcels[marker.parcel].runner = name
             self.runners[name].parcels.add(marker.parcel)
@@ -273,13 +281,16 @@ class RunState(Struct, dict=True):
 
     def _finished(self, marker: markers.Finished) -> None:
         task, outcome, graph = marker.task, marker.outcome, self.graph
+        runner = self.runners[self.held[task].runner]
         self._let_go(task)
         self._forget_waits(task)
         node = graph.node_of(task)
         # A success counts for nothing if the producer before it in the parcel was then found lost.
         if outcome.reason != "ok" or outcome.then or (node.group.needs and not graph.may_run(task)):
-            self._not_done(node, marker)
+            self._not_done(node, marker, runner.hello.host)
             return
+        if self.strikes:
+            self.strikes.pop(runner.hello.host, None)
         if marker.sizes:
             width, replica = len(marker.sizes), task & REPLICA_MASK
             node.sizes = node.sizes or [-1] * (width * len(node.states))
@@ -288,7 +299,7 @@ class RunState(Struct, dict=True):
             self.reviser.retire_unconfirmed(task)
         graph.end(task, DONE)
 
-    def _not_done(self, node: Node, marker: markers.Finished) -> None:
+    def _not_done(self, node: Node, marker: markers.Finished, host: str) -> None:
         task, outcome, graph = marker.task, marker.outcome, self.graph
         past = self.pasts.setdefault(task, Past())
         past.attempts += 1
@@ -309,6 +320,8 @@ class RunState(Struct, dict=True):
         elif outcome.then == "skip":
             graph.end(task, SKIPPED, Missing(graph.name_of(task), "skipped", describe(outcome)))
         elif deserves_retry(past, outcome, self.resources_of(task), self.settings):
+            if outcome.reason not in ("time", "memory", "input") and not node.group.resources.local:
+                self.strikes[host] = self.strikes.get(host, 0) + 1
             graph.put_back(task)
         else:
             self._judge_failure(task)
@@ -344,6 +357,8 @@ class RunState(Struct, dict=True):
 
     def _created(self, marker: markers.Created) -> None:
         if marker.groups and marker.task not in self.graph.doomed:
+            if marker.task in self.pasts and marker.groups[-1].name not in self.graph.numbers:
+                self.pasts[marker.task].losses = 0  # a parent may live for weeks, and it is getting somewhere
             try:
                 self.reviser.create(marker.groups, marker.task)
             except GrowthError as error:
@@ -423,6 +438,7 @@ _ON_RECORD: dict[type, _Handler] = {
     journal.RunnerLost: RunState._runner_lost,
     journal.Stopping: RunState._stopping,
     journal.Ended: RunState._ended,
+    journal.HeadQueued: RunState._head_queued,
     journal.Beat: lambda state, record: None,
 }
 _ON_TASK_MARKER: dict[type, _Handler] = {
