@@ -18,6 +18,7 @@ from hpcflow.instance.blobs import blob_path, store_blob
 from hpcflow.steps.config import config_digest
 from hpcflow.steps.fields import Field, fields_of
 from hpcflow.steps.naming import folder_of
+from hpcflow.steps.package_copies import packages_digest
 from hpcflow.steps.promise import Promise
 from hpcflow.usercode.fingerprints import fingerprint, fingerprint_plain
 from hpcflow.usercode.importing import SCRIPT, is_importable
@@ -55,7 +56,7 @@ class Template:
         module = SCRIPT if step.__module__ == "__main__" else step.__module__
         self.kind = step.__qualname__ if module == SCRIPT else f"{module}.{step.__qualname__}"
         self.reference = f"{module}:{step.__qualname__}" if is_importable(step) else _store(root, step)
-        self.digest = fingerprint(step, root) + config_digest(root, step)
+        self.digest = fingerprint(step, root) + config_digest(root, step) + packages_digest(root, step)
         self.products = step._products_()
         self.files = tuple(dict.fromkeys(self.products.values()))
         code = getattr(step.execute, "__code__", None)
@@ -111,7 +112,8 @@ class Template:
             needs=needs_of(keys, parent.products if parent else {}) if keys else (),
             resources=resources or self.resources,
             products=self.files,
-            fingerprint=fingerprint_plain(marks) + (stamp(files) if files else ""),
+            fingerprint=fingerprint_plain(marks),
+            stamp=stamp(files) if files else "",
             kind=self.kind,
             cap=self.cap,
             spawns=self.step._spawns_,
@@ -130,7 +132,7 @@ class Template:
         return self.digests[content]
 
 
-template_of: Callable[[str, type[Step]], Template] = lru_cache(maxsize=1024)(Template)
+template_of: Callable[..., Template] = lru_cache(maxsize=1024)(Template)
 
 
 def _setting(step: type, name: str, kind: type, default: object) -> Any:
@@ -152,7 +154,7 @@ def needs_of(keys: Iterable[Key], products: Mapping[Key, str]) -> tuple[Need, ..
 
 
 def stamp(files: Iterable[str]) -> str:
-    """The end of a fingerprint, which counts in an update but not in a replay."""
+    """A digest of files' sizes and times."""
     marks = []
     for path in sorted(set(files)):
         try:
@@ -160,7 +162,7 @@ def stamp(files: Iterable[str]) -> str:
             marks.append((path, status.st_size, status.st_mtime_ns))
         except (OSError, ValueError):
             continue
-    return f"+{fingerprint_plain(marks)}"
+    return fingerprint_plain(marks)
 
 
 def _store(root: str, step: type) -> str:
@@ -211,7 +213,8 @@ def create_chore(parent: Execution, entry: str, work: object, tolerant: bool = F
             folder_of(name),
             needs=needs,
             resources=Resources(local=True),
-            fingerprint=mark + (stamp(parent.files) if parent.files else ""),
+            fingerprint=mark,
+            stamp=stamp(parent.files),
             kind=kind,
             hidden=True,
         )

@@ -74,10 +74,7 @@ class Command(Step):
         outcome = ctx.run(["bash", SCRIPT], os.environ)
         if outcome.reason != "ok":
             raise Unsuccessful(outcome)
-        # None is assigned until all are known to be good.
-        values = {name: self._collect(outputs[name], os.path.join(ctx.folder, paths[name])) for name in paths}
-        for name, value in values.items():
-            setattr(self, name, value)
+        assign_from_files(self, {name: os.path.join(ctx.folder, path) for name, path in paths.items()})
         os.chdir(launch)
 
     def _value(self, field: str, paths: Mapping[str, str]) -> Any:
@@ -112,20 +109,28 @@ class Command(Step):
                 ) from None
         return line.text
 
-    def _collect(self, output: Output[Any], path: str) -> object:
-        label = output.label(self.full_name_)
-        if not os.path.exists(path):
-            if is_optional(output.type):
-                return None
-            raise HpcflowError(f"the command succeeded, but did not write the {label}: {path}")
-        if is_file(output.type):
-            return path
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            text = file.read().rstrip("\n")
-        try:
-            return parse(output.type, text)
-        except ValueError as error:
-            raise HpcflowError(f"the {label} cannot be read from {path}: {error}") from None
+
+def assign_from_files(step: Step, paths: Mapping[str, str]) -> None:
+    """Assign outputs from their files: all of them, or none."""
+    outputs = fields_of(type(step)).outputs
+    values = {name: _read(outputs[name], step.full_name_, path) for name, path in paths.items()}
+    for name, value in values.items():
+        setattr(step, name, value)
+
+
+def _read(output: Output[Any], step: str, path: str) -> object:
+    if not os.path.exists(path):
+        if is_optional(output.type):
+            return None
+        raise HpcflowError(f"the {output.label(step)} is missing: nothing wrote {path}")
+    if is_file(output.type):
+        return path
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        text = file.read().rstrip("\n")
+    try:
+        return parse(output.type, text)
+    except ValueError as error:
+        raise HpcflowError(f"the {output.label(step)} cannot be read from {path}: {error}") from None
 
 
 def _path(output: Output[Any]) -> str:

@@ -14,6 +14,7 @@ from hpcflow.instance.layout import Layout
 from hpcflow.usercode.fingerprints import attribute_uses, fingerprint
 
 FOLDER = "configs"
+_ENDINGS = ".yaml", ".yml", ".json"
 
 
 class MissingSetting(AttributeError, KeyError):
@@ -90,13 +91,17 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
-def read_config(folder: str) -> dict[Any, Any]:
-    """Merge the files in name order. Hidden files are editors' leftovers."""
+def config_files(folder: str) -> list[str]:
+    """In name order. Hidden files are editors' leftovers."""
     folder = f"{folder}/{FOLDER}"
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    return [f"{folder}/{name}" for name in names if name.lower().endswith(_ENDINGS) and name[0] != "."]
+
+
+def read_config(folder: str) -> dict[Any, Any]:
     settings: dict[Any, Any] = {}
-    for name in sorted(os.listdir(folder)) if os.path.isdir(folder) else ():
-        if name.lower().endswith((".yaml", ".yml", ".json")) and not name.startswith("."):
-            _merge(settings, _read_file(f"{folder}/{name}"))
+    for path in config_files(folder):
+        _merge(settings, _read_file(path))
     return settings
 
 

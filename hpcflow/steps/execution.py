@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-import sys
 from _thread import RLock
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from hpcflow.errors import HpcflowError
 from hpcflow.graph.context import Context, Outcome
 from hpcflow.graph.model import Group
 from hpcflow.graph.values import Delivered, Key, Missing, Value
-from hpcflow.instance.files import DISK_FULL
 from hpcflow.steps.naming import Names
+from hpcflow.usercode.guard import guarded
 from hpcflow.usercode.importing import open_code
 from hpcflow.usercode.values import unpack
 
@@ -139,23 +137,8 @@ def perform(ctx: Context, work: Callable[[Execution], Outcome | None]) -> Outcom
     """Do a task in the launch directory, and leave the worker as it was for the next."""
     global _current
     os.chdir(open_code(ctx.root).directory)
-    streams = sys.stdin, sys.stdout, sys.stderr
-    variables = os.environ._data  # type: ignore[attr-defined]  # a public copy costs more than a task
-    before = variables.copy()
-    _current = Execution(ctx)
+    execution = _current = Execution(ctx)
     try:
-        return work(_current)
-    except HpcflowError:
-        raise
-    except (Exception, SystemExit) as error:
-        from hpcflow.usercode.tracebacks import user_traceback
-
-        if isinstance(error, OSError) and error.errno in DISK_FULL:
-            return Outcome("disk", 1, user_traceback(error))
-        return Outcome("memory" if isinstance(error, MemoryError) else "error", 1, user_traceback(error))
+        return guarded(lambda: work(execution))
     finally:
         _current = None
-        sys.stdin, sys.stdout, sys.stderr = streams
-        if variables != before:
-            os.environ.clear()
-            os.environb.update(before)

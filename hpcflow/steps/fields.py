@@ -21,8 +21,8 @@ class Field:
     attribute = ""
     default: Any = ...
 
-    def __init__(self, type: Any, name: str = "", description: str = "", path: str = "") -> None:
-        self.type, self.name, self.description, self.path = type, name, description, path
+    def __init__(self, type: Any, name: str, description: str) -> None:
+        self.type, self.name, self.description = type, name, description
         self.prepares = needs_preparing(type)
 
     def __set_name__(self, owner: object, attribute: str) -> None:
@@ -48,37 +48,25 @@ class Field:
 class Input(Field, Generic[T]):
     """A value that a step is given. In `execute` it is the step's own copy.
 
-    `name` and `description` are for `run --help`. `path` names a File within a Package's `input` folder.
+    `name` and `description` are for `run --help`.
     """
 
     @overload
     def __init__(
-        self: Input[T | None],
-        type: type[T],
-        *,
-        default: None,
-        name: str = "",
-        description: str = "",
-        path: str = "",
+        self: Input[T | None], type: type[T], *, default: None, name: str = "", description: str = ""
     ) -> None: ...
     @overload
     def __init__(
-        self, type: type[T], *, default: Any = ..., name: str = "", description: str = "", path: str = ""
+        self, type: type[T], *, default: Any = ..., name: str = "", description: str = ""
     ) -> None: ...
     @overload
     def __init__(
-        self: Input[Any],
-        type: Any = ...,
-        *,
-        default: Any = ...,
-        name: str = "",
-        description: str = "",
-        path: str = "",
+        self: Input[Any], type: Any = ..., *, default: Any = ..., name: str = "", description: str = ""
     ) -> None: ...
     def __init__(
-        self, type: Any = object, *, default: Any = ..., name: str = "", description: str = "", path: str = ""
+        self, type: Any = object, *, default: Any = ..., name: str = "", description: str = ""
     ) -> None:
-        super().__init__(type, name, description, path)
+        super().__init__(type, name, description)
         self.default = None if default is ... and is_optional(type) else default
 
     if TYPE_CHECKING:  # at run time the value is a plain attribute of the step
@@ -100,7 +88,8 @@ class Output(Field, Generic[T]):
         self: Output[Any], type: Any = ..., *, name: str = "", description: str = "", path: str = ""
     ) -> None: ...
     def __init__(self, type: Any = object, *, name: str = "", description: str = "", path: str = "") -> None:
-        super().__init__(type, name, description, path)
+        super().__init__(type, name, description)
+        self.path = path
 
     @overload
     def __get__(self, step: None, owner: object = None) -> Output[T]: ...

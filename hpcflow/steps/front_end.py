@@ -15,10 +15,11 @@ from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Value
 from hpcflow.instance.layout import Layout
 from hpcflow.steps.calls import STEP_ENTRY, Template, decode_call
-from hpcflow.steps.config import dotted_settings, override, read_config, save_config
+from hpcflow.steps.config import config_files, dotted_settings, override, read_config, save_config
 from hpcflow.steps.fields import fields_of
 from hpcflow.steps.launch import find_root
-from hpcflow.steps.naming import CLAIMS, ROOT
+from hpcflow.steps.naming import CLAIMS, ROOT, folder_of
+from hpcflow.steps.package_copies import copy_packages
 from hpcflow.steps.parsing import expectation, parse
 from hpcflow.steps.step import Step
 from hpcflow.steps.summary import summary
@@ -36,12 +37,17 @@ class StepsWorkflow:
     def __init__(
         self, step: type[Step], sources: Sources, inputs: dict[str, Any], config: dict[Any, Any]
     ) -> None:
-        self.step, self.sources, self.inputs, self.config = step, sources, inputs, config
+        self.step, self.code, self.inputs, self.config = step, sources, inputs, config
         stem = os.path.basename(sources.script).removesuffix(".py")
         self.name = (sources.package if stem == "__main__" else stem) or step.__name__
 
     def outline(self) -> Sequence[Group]:
-        return [Group(ROOT, STEP_ENTRY, resources=Resources(local=True), kind=self.step.__name__, grows=True)]
+        local = Resources(local=True)
+        return [
+            Group(
+                ROOT, STEP_ENTRY, NULL, folder_of(ROOT), resources=local, kind=self.step.__name__, grows=True
+            )
+        ]
 
     def plan(self) -> Mapping[str, object]:
         inputs, outputs = (
@@ -54,7 +60,7 @@ class StepsWorkflow:
             Problem(
                 f"the input {name!r} is missing.",
                 f"Give --set {name}=VALUE: {expectation(field.type)}.",
-                self.sources.script,
+                self.code.script,
             )
             for name, field in fields_of(self.step).inputs.items()
             if field.default is ... and name not in self.inputs
@@ -62,9 +68,17 @@ class StepsWorkflow:
         if problems:
             raise InputError(*problems)
 
+    def sources(self) -> Sequence[str]:
+        return [*self.code.files, *config_files(self.code.folder)]
+
+    def fingerprinted(self, root: str) -> Sequence[Group]:
+        """The root needs no fingerprint, since every update replays it."""
+        return self.outline()
+
     def install(self, root: str) -> Sequence[Group]:
-        self.sources.save(root)
+        self.code.save(root)
         save_config(root, self.config)
+        copy_packages(root, self.code.folder)
         if os.path.exists(claims := f"{Layout(root).workflow}/{CLAIMS}"):
             import shutil
 
@@ -72,9 +86,10 @@ class StepsWorkflow:
         try:
             template = Template(root, self.step)
             template.complete(inputs := dict(self.inputs))
-            return [template.group(ROOT, ROOT, inputs, replace(template.resources, local=True), None)]
+            group = template.group(ROOT, ROOT, inputs, replace(template.resources, local=True), None)
         except TypeError as error:
-            raise InputError(Problem(str(error), where=self.sources.script)) from None
+            raise InputError(Problem(str(error), where=self.code.script)) from None
+        return [replace(group, fingerprint="")]
 
 
 def load(request: Request) -> StepsWorkflow:
@@ -116,7 +131,7 @@ def observe(root: str, progress: Progress) -> None:
 
 
 def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
-    return Conclusion(summary(progress, succeeded))
+    return Conclusion(summary(progress))
 
 
 def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:

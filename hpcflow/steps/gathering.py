@@ -11,7 +11,6 @@ from hpcflow.graph.values import END
 from hpcflow.steps.calls import chore_of, create_chore
 from hpcflow.steps.execution import Execution, current, perform
 from hpcflow.steps.promise import promise_of
-from hpcflow.steps.summary import name_list
 from hpcflow.usercode.values import Pending, Unsendable, pack, unpack
 
 K = TypeVar("K")
@@ -59,7 +58,7 @@ def _sift(execution: Execution) -> None:
     if len(blamed) > allowed:
         raise HpcflowError(
             f"{len(blamed):,} of the {len(pairs):,} items of gather() failed, "
-            f"and allow_failed is {allowed:,}: {name_list(list(dict.fromkeys(blamed)))}."
+            f"and allow_failed is {allowed:,}: {', '.join(blamed[:10])}{', ...' if blamed[10:] else '.'}"
         )
     if to_excuse:
         execution.ctx.tolerate(dict.fromkeys(to_excuse))

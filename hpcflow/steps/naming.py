@@ -41,7 +41,7 @@ class Names:
         return f"{self.parent}.{label}"
 
 
-def folder_of(full_name: str) -> str:
+def folder_of(full_name: str, under: str = "steps") -> str:
     """Steps are spread over 256 folders, whatever their nesting. The digest keeps similar names apart."""
     digest = blake2b(full_name.encode(), digest_size=7).hexdigest()
-    return f"steps/{digest[:2]}/{_unsafe('_', full_name[-80:]).lstrip('.-')}-{digest[2:]}"
+    return f"{under}/{digest[:2]}/{_unsafe('_', full_name[-80:]).lstrip('.-')}-{digest[2:]}"

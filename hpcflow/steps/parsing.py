@@ -38,15 +38,23 @@ def _checked(kind: Any, text: str) -> Any:
 
 
 def expectation(kind: Any) -> str:
-    origin, args = shape(without_none(kind))
+    origin = shape(without_none(kind))[0]
     if origin is bool:
         return "true or false"
     if origin is Literal or _is_enum(origin):
-        return f"one of {', '.join(map(str, args or origin.__members__))}"
+        return f"one of {spelling(kind).replace('|', ', ')}"
     if origin in (list, tuple, set, frozenset, dict):
         example = '{"a": 1}' if origin is dict else "[1, 2]"
         return f"a {type_name(kind)} in JSON, like '{example}'"
     return {int: "a whole number", float: "a number"}.get(origin, f"a valid {type_name(kind)}")
+
+
+def spelling(kind: Any) -> str:
+    """A type, as `--help` shows it."""
+    origin, args = shape(kind := without_none(kind))
+    if origin is Literal or _is_enum(origin):
+        return "|".join(map(str, args or origin.__members__))
+    return "true|false" if origin is bool else type_name(kind)
 
 
 def _is_enum(origin: Any) -> bool:

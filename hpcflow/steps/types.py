@@ -175,7 +175,8 @@ def mismatch(kind: Any, value: Any) -> str:
     if origin is Union:
         reasons = [mismatch(each, value) for each in args]
         return max(reasons, key=len) if all(reasons) else ""
-    if not (value in args if origin is Literal else _is_instance(value, origin)):
+    fits = value in args if origin is Literal else _is_instance(value, origin)
+    if not fits or (origin is tuple and args and ... not in args and len(args) != len(value)):
         import reprlib
 
         return "None" if value is None else f"{type(value).__name__} {reprlib.repr(value)}"

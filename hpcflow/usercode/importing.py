@@ -40,6 +40,7 @@ class Code:
         self.sources = sources
         self.script: ModuleType | None = None
         self.importing = False  # the script's top level is running
+        self.launched: object = None  # what it would have run, had it not been stopped by EndOfScript
         self.root = ""  # the instance that a worker has opened it for
         self.directory = ""  # the launch directory, or the instance if this host has none
 

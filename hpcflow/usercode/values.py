@@ -19,7 +19,6 @@ from hpcflow.graph.values import INLINE_LIMIT, Key, Value
 from hpcflow.usercode.importing import is_importable
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
-JSON_LIMIT = 4096
 _LISTS_BUFFERS = b"B"  # a pickle never starts with this
 
 
@@ -98,7 +97,7 @@ def pack(root: str, obj: object, listed: bool = False) -> Value:
 
     `Value.needs` has the key of each Pending in it. `listed` fills in `Value.json`.
     """
-    if type(obj) in ATOMS and len(data := pickle.dumps(obj, 5)) <= JSON_LIMIT:
+    if type(obj) in ATOMS and len(data := pickle.dumps(obj, 5)) <= INLINE_LIMIT:
         return Value(data, "", as_json(obj) if listed else NULL)
     try:
         try:
@@ -134,7 +133,7 @@ def as_json(obj: object) -> Raw:
         text = _encode_json(obj)
     except (TypeError, ValueError, OverflowError, RecursionError):
         return NULL
-    return Raw(text) if len(text) <= JSON_LIMIT else NULL
+    return Raw(text) if len(text) <= INLINE_LIMIT else NULL
 
 
 _encode_json = json.Encoder(enc_hook=_plain).encode

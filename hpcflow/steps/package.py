@@ -1,0 +1,107 @@
+"""A step that runs a FlowIR package."""
+
+from __future__ import annotations
+
+import os
+from typing import ClassVar
+
+from msgspec import json
+
+from hpcflow.errors import HpcflowError, did_you_mean
+from hpcflow.graph.front_end import Request
+from hpcflow.graph.model import Group
+from hpcflow.graph.resources import Resources
+from hpcflow.graph.values import END, Missing
+from hpcflow.instance.files import write_whole
+from hpcflow.instance.layout import Layout
+from hpcflow.steps.calls import stamp
+from hpcflow.steps.command import assign_from_files
+from hpcflow.steps.execution import current
+from hpcflow.steps.fields import fields_of
+from hpcflow.steps.naming import folder_of
+from hpcflow.steps.package_copies import copy_of, package_path, packages_digest
+from hpcflow.steps.step import Step
+from hpcflow.steps.types import is_optional
+from hpcflow.usercode.importing import open_code
+
+
+class Package(Step):
+    """Runs a FlowIR package as part of this run, its tasks named after the step.
+
+    A File input goes into the package's `input` folder, and any other sets the variable of its name.
+    Each output is the key-output of its name. `name=` gives the package's own name for either.
+    """
+
+    package: ClassVar[str]  # its path from the script's folder
+    platform: ClassVar[str] = ""
+    manifest: ClassVar[str] = ""
+    resources = Resources(local=True)  # it only waits; the package's tasks have their own
+
+    def execute(self) -> None:
+        from hpcflow.flowir.front_end import key_outputs
+
+        execution = current()
+        home = folder_of(self.full_name_, under="packages")
+        groups = self._installed(home)
+        execution.create(*groups)
+        execution.unwatched += [(group.name, END) for group in groups]
+        for group in groups:
+            end = execution.delivered((group.name, END))
+            if isinstance(end, Missing) and end.state != "skipped" and group.on_failure != "contain":
+                raise HpcflowError(f"its package did not finish, because of {end.task}: {end.why}")
+        paths = key_outputs(f"{execution.root}/{home}")
+        outputs = fields_of(type(self)).outputs
+        names = {attribute: output.name or attribute for attribute, output in outputs.items()}
+        for attribute, name in names.items():
+            if name not in paths and not is_optional(outputs[attribute].type):
+                fix = did_you_mean(name, paths, f"It made: {', '.join(paths) or 'none'}.")
+                raise HpcflowError(f"its package made no key-output {name!r}. {fix}")
+        assign_from_files(
+            self, {attribute: paths[name] for attribute, name in names.items() if name in paths}
+        )
+
+    def _installed(self, home: str) -> list[Group]:
+        """Its groups. A replay must not install it again under its running tasks."""
+        from hpcflow.flowir.front_end import load
+        from hpcflow.flowir.groups import Place
+
+        ctx = current().ctx
+        request = self._request(ctx.root)
+        files = stamp(entry.rpartition(":")[0] for entry in request.inputs)
+        version = repr(request) + files + packages_digest(ctx.root, type(self))
+        place = Place(f"{ctx.root}/{home}", f"{self.full_name_}.", f"{home}/")
+        folder = Layout(place.root).workflow
+        record = f"{folder}/groups.json"
+        os.makedirs(folder, 0o755, exist_ok=True)
+        if os.path.basename(record) in os.listdir(folder):
+            with open(record, "rb") as file:
+                installed, groups = json.decode(file.read(), type=tuple[str, list[Group]])
+            if installed == version:
+                return groups
+        workflow = load(request)
+        workflow.check()
+        groups = list(workflow.install(place.root, place))
+        write_whole(record, [json.encode((version, groups))])
+        return groups
+
+    def _request(self, root: str) -> Request:
+        folder = open_code(root).sources.folder
+        copy = copy_of(root, os.path.normpath(os.path.join(folder, self.package)))
+        files, settings = [], {}
+        for attribute, field in fields_of(type(self)).inputs.items():
+            value = getattr(self, attribute)
+            if hasattr(value, "_is_file_"):
+                files.append(f"{value}:{field.name or value.name}")
+            elif value is not None:
+                words = value if isinstance(value, (list, tuple)) else [value]
+                settings[field.name or attribute] = " ".join(
+                    str(getattr(word, "_value_", word)) for word in words
+                )
+        return Request(
+            source=copy if os.path.exists(copy) else package_path(type(self), folder),
+            cwd=folder,
+            inputs=tuple(files),
+            platform=self.platform,
+            manifest=self.manifest,
+            settings=settings,
+        )
