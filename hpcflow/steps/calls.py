@@ -21,7 +21,7 @@ from hpcflow.steps.naming import folder_of
 from hpcflow.steps.package_copies import packages_digest
 from hpcflow.steps.promise import Promise
 from hpcflow.usercode.fingerprints import fingerprint, fingerprint_plain
-from hpcflow.usercode.importing import SCRIPT, is_importable
+from hpcflow.usercode.importing import is_importable
 from hpcflow.usercode.values import Pending, Unsendable, pack, unpack
 
 if TYPE_CHECKING:
@@ -53,8 +53,8 @@ class Template:
         self.inputs = fields_of(step).inputs
         self.resources: Resources = _setting(step, "resources", Resources, Resources())
         self.cap: int = _setting(step, "max_running", int, 0)
-        module = SCRIPT if step.__module__ == "__main__" else step.__module__
-        self.kind = step.__qualname__ if module == SCRIPT else f"{module}.{step.__qualname__}"
+        module = step.__module__
+        self.kind = step.__qualname__ if module == "__main__" else f"{module}.{step.__qualname__}"
         self.reference = f"{module}:{step.__qualname__}" if is_importable(step) else _store(root, step)
         self.digest = fingerprint(step, root) + config_digest(root, step) + packages_digest(root, step)
         self.products = step._products_()

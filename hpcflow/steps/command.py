@@ -63,7 +63,7 @@ class Command(Step):
 
     def execute(self) -> None:
         ctx, outputs = current().ctx, fields_of(type(self)).outputs
-        paths = {name: self._output_path(field) for name, field in outputs.items()}
+        paths = {name: self._output_path(field) for name, field in outputs.items() if self._writes(field)}
         script = f"set -eo pipefail\n{self._shell_line(paths)}\n"
         launch = os.getcwd()
         ctx.enter()
@@ -76,6 +76,11 @@ class Command(Step):
             raise Unsuccessful(outcome)
         assign_from_files(self, {name: os.path.join(ctx.folder, path) for name, path in paths.items()})
         os.chdir(launch)
+
+    def _writes(self, output: Output[Any]) -> bool:
+        """Other outputs are for a subclass's `execute` to assign."""
+        named = (_first_name(field) for _, field, _ in split(self.command, self._knows))
+        return bool(output.path) or is_file(output.type) or output.attribute in named
 
     def _value(self, field: str, paths: Mapping[str, str]) -> Any:
         name = _first_name(field)

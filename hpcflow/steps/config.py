@@ -33,10 +33,11 @@ class Config:
     _prefix_: str
 
     def __init__(self, settings: dict[Any, Any], prefix: str = "") -> None:
-        vars(self).update(_settings_=settings, _prefix_=prefix)
+        object.__setattr__(self, "_settings_", settings)
+        object.__setattr__(self, "_prefix_", prefix)
 
     def __getattribute__(self, name: str) -> Any:
-        settings = object.__getattribute__(self, "__dict__")["_settings_"]
+        settings = object.__getattribute__(self, "_settings_")
         return self[name] if name in settings else object.__getattribute__(self, name)
 
     def __getattr__(self, name: str) -> Any:

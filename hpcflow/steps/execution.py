@@ -15,18 +15,21 @@ from hpcflow.usercode.guard import guarded
 from hpcflow.usercode.importing import open_code
 from hpcflow.usercode.values import unpack
 
+_VERB = " did not succeed: "
+
 
 class StepFailed(Exception):
     """A value will never come. `step` is the full name of the step where the trouble began."""
 
+    __module__ = "hpcflow"
     step = ""
 
 
-def failure(key: Key, missing: Missing) -> StepFailed:
-    wanted = ".".join(filter(None, key))
-    verb = "failed" if missing.state == "failed" else "did not finish"
-    error = StepFailed(f"{wanted} will never come, because {missing.task} {verb}: {missing.why}")
-    error.step = missing.task
+def failure(missing: Missing) -> StepFailed:
+    """A step that failed only by waiting passes on the first one's name and cause."""
+    passed_on = missing.why.removeprefix("hpcflow.StepFailed: ")
+    error = StepFailed(f"{missing.task}{_VERB}{missing.why}" if passed_on == missing.why else passed_on)
+    error.step = str(error).partition(_VERB)[0]
     return error
 
 
@@ -63,6 +66,11 @@ class Execution:
         with self._lock:
             self.outputs[name] = value
             self.ctx.output(name, value)
+
+    def cancel(self, name: str) -> None:
+        with self._lock:
+            self.cancelled.add(name)
+            self.ctx.cancel(name)
 
     def wait(self, keys: Collection[Key]) -> None:
         """Block for one of `keys`. Each block is a round trip, so ask for every promise made so far."""
@@ -101,7 +109,7 @@ class Execution:
         """A copy of an output. Raises StepFailed."""
         value = self.delivered(key)
         if isinstance(value, Missing):
-            raise failure(key, value)
+            raise failure(value)
         return self.load(value)
 
     def load(self, value: Value) -> Any:
@@ -111,7 +119,7 @@ class Execution:
         loaded: dict[Key, object] = {}
         for key, inner in self.closure(value.needs).items():
             if isinstance(inner, Missing):
-                raise failure(key, inner)
+                raise failure(inner)
             loaded[key] = unpack(self.root, inner, loaded.__getitem__)
         return unpack(self.root, value, loaded.__getitem__)
 

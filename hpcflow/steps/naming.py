@@ -29,7 +29,7 @@ class Names:
             raise ValueError(
                 f"Step with name '{self.parent}.{name}' already exists. Give each its own, as in name_='A'."
             )
-        label = name if name.isprintable() else ascii(name)[1:-1]
+        label = name
         while True:
             stems = [label[:at] for at, letter in enumerate(label) if letter == "."] if "." in label else []
             if label not in self.labels and label not in self.stems and self.labels.isdisjoint(stems):

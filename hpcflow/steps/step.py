@@ -46,6 +46,8 @@ class Step:
         if resources_ is not None and not isinstance(resources_, Resources):
             raise TypeError(f"resources_ must be Resources(...), but is {type(resources_).__name__}.")
         name = type(self).__name__ if name_ is None else str(name_)
+        if not name.isprintable():
+            name = repr(name)[1:-1]
         full_name = parent.name_child(name)
         try:
             parent.create(template.group(full_name, name, inputs, resources_, parent))
@@ -81,9 +83,7 @@ class Step:
         """Stop this child, its descendants and what needs its outputs. The run can still succeed."""
         if self._execution_:
             raise RuntimeError("A step cannot cancel itself: return from execute(), or raise.")
-        parent = current()
-        parent.cancelled.add(self.full_name_)
-        parent.ctx.cancel(self.full_name_)
+        current().cancel(self.full_name_)
 
     def _sent_as_(self) -> object:
         raise Unsendable(f"{self.full_name_} is a step. Pass one of its outputs")

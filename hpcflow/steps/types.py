@@ -43,8 +43,10 @@ def _deserialize(kind: Any, data: object) -> Any:
 
 
 def _is_custom(kind: Any) -> bool:
-    method = getattr(kind, "_serialize", None)
-    return method is not None and getattr(method, "__func__", None) is not vars(Type)["_serialize"].__func__
+    """Whether a class has its own way to be sent."""
+    if Type in getattr(kind, "__mro__", ()):
+        return getattr(kind._serialize, "__func__", None) is not vars(Type)["_serialize"].__func__
+    return hasattr(kind, "_is_file_")
 
 
 class _Generic:
@@ -67,7 +69,7 @@ class _Generic:
             cls,
             val,
             lambda kind, item: (
-                kind._deserialize(item) if _is_custom(kind) and type(item) is not kind else item
+                kind._deserialize(item) if _is_custom(kind) and not issubclass(type(item), kind) else item
             ),
         )
 

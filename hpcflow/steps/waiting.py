@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from hpcflow.graph.values import END, Key, Missing
 from hpcflow.steps.execution import current, failure
+from hpcflow.steps.fields import fields_of
 from hpcflow.steps.promise import Promise, value_of
 from hpcflow.steps.step import Step
 from hpcflow.usercode.values import ATOMS, pack
@@ -18,7 +19,7 @@ T = TypeVar("T")
 def wait(promised: T) -> T:
     """The plain value of a promise, or a copy of an object with plain values in place of its promises.
 
-    A step, alone or in a list, tuple or dict, is returned once its `execute` has ended.
+    A step, alone or in a list, tuple or dict, is returned once it has ended and its outputs are there.
     Raises StepFailed if that will never be.
     """
     return _plain(promised)  # type: ignore[no-any-return]
@@ -29,15 +30,25 @@ def _plain(obj: Any) -> Any:
     if kind is Promise or kind in ATOMS:
         return value_of(obj)
     if kind is list or kind is tuple:
-        execution.unwatched += [(item.full_name_, END) for item in obj if issubclass(type(item), Step)]
+        execution.unwatched += [key for item in obj if issubclass(type(item), Step) for key in _keys_of(item)]
         return kind([_plain(item) for item in obj])
     if kind is dict:
         return dict(zip(_plain(list(obj)), _plain(list(obj.values())), strict=True))
     if issubclass(kind, Step):
-        if isinstance(end := execution.delivered(key := (obj.full_name_, END)), Missing):
-            raise failure(key, end)
+        for value in execution.closure(_keys_of(obj)).values():
+            if isinstance(value, Missing):
+                raise failure(value)
         return obj
     return execution.load(pack(execution.root, obj))
+
+
+def _keys_of(item: Any) -> list[Key]:
+    """A step has finished once it has ended and its outputs have values, even those of its children."""
+    if type(item) is Promise:
+        return [item._key_]
+    if isinstance(item, Step):
+        return [(item.full_name_, name) for name in (END, *fields_of(type(item)).outputs)]
+    raise TypeError(f"as_completed takes steps or their outputs, but got {type(item).__name__}.")
 
 
 class as_completed(Generic[T]):
@@ -51,8 +62,8 @@ class as_completed(Generic[T]):
     def __init__(self, items: Iterable[T] = (), *, allow_failed: int = 0) -> None:
         self._execution = current()
         self._allowance = allow_failed
-        self._awaited: dict[Key, list[tuple[int, Key, T]]] = {}  # by the value that each lacks
-        self._finished: list[tuple[int, int, Key, T]] = []  # a heap
+        self._awaited: dict[Key, list[tuple[int, list[Key], T]]] = {}  # by the value that each lacks
+        self._finished: list[tuple[int, int, list[Key], T]] = []  # a heap
         self._added = 0
         self._noticed = len(self._execution.arrivals)
         self._in_step = True  # the head has answered since the last addition
@@ -60,29 +71,23 @@ class as_completed(Generic[T]):
             self.add(item)
 
     def add(self, item: T) -> None:
-        if type(item) is Promise:
-            key = cast(Promise, item)._key_
-        elif isinstance(item, Step):
-            key = item.full_name_, END
-        else:
-            raise TypeError(f"as_completed takes steps or their outputs, but got {type(item).__name__}.")
         self._added += 1
-        self._place(self._added, key, item)
+        self._place(self._added, _keys_of(item), item)
 
-    def _place(self, number: int, key: Key, item: T) -> None:
+    def _place(self, number: int, own: list[Key], item: T) -> None:
         """An output that holds promises has finished when the last of them has."""
         values = self._execution.ctx.values
-        keys, seen = [key], {key}
-        for each in keys:
-            if each not in values:
-                self._awaited.setdefault(each, []).append((number, key, item))
-                self._execution.unwatched.append(each)
-                self._in_step = False
-                return
-            inner = getattr(values[each], "needs", ())
+        keys, seen = list(own), set(own)
+        for key in keys:
+            inner = getattr(values.get(key), "needs", ())
             keys += [other for other in inner if other not in seen]
             seen.update(inner)
-        heapq.heappush(self._finished, (max(values[each].order for each in keys), number, key, item))
+        if lacking := [key for key in keys if key not in values]:
+            self._awaited.setdefault(lacking[-1], []).append((number, own, item))
+            self._execution.unwatched += lacking
+            self._in_step = False
+        else:
+            heapq.heappush(self._finished, (max(values[key].order for key in keys), number, own, item))
 
     def __iter__(self) -> as_completed[T]:
         return self
@@ -97,20 +102,20 @@ class as_completed(Generic[T]):
             if self._awaited and not (self._finished and self._in_step):
                 # In a replay, one that was just added may have finished before any that are here.
                 self._in_step = True
-                execution.wait([self._finished[0][2]] if self._finished else ())
+                execution.wait(self._finished[0][2] if self._finished else ())
             elif not self._finished:
                 raise StopIteration
             else:
-                _, _, key, item = heapq.heappop(self._finished)
-                if not self._is_left_out(key):
+                _, _, keys, item = heapq.heappop(self._finished)
+                if not self._is_left_out(keys):
                     return item
 
-    def _is_left_out(self, key: Key) -> bool:
-        execution = self._execution
-        if key[0] in execution.cancelled:
+    def _is_left_out(self, keys: list[Key]) -> bool:
+        execution, name = self._execution, keys[0][0]
+        if name in execution.cancelled:
             return True
-        failed = execution.failures([key]) if self._allowance > 0 else []
+        failed = execution.failures(keys) if self._allowance > 0 else []
         if failed:
             self._allowance -= 1
-            execution.ctx.tolerate([key[0], *failed])
+            execution.ctx.tolerate([name, *failed])
         return bool(failed)

@@ -19,9 +19,9 @@ from types import ModuleType
 from typing import NamedTuple
 
 from hpcflow.usercode.importing import Code, active_code
+from hpcflow.usercode.main_guard import DEFINITIONS, is_main_guard
 
 _ALL = "*"
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _Dotted = tuple[str, ...]
 
 
@@ -147,11 +147,6 @@ def _assigned(node: ast.AST) -> list[str]:
     return names if len(names) == len(flat) else []
 
 
-def is_main_guard(node: ast.If) -> bool:
-    test = ast.dump(node.test)
-    return "'__name__'" in test and "'__main__'" in test and "NotEq" not in test
-
-
 def _is_launch(node: ast.stmt) -> bool:
     if isinstance(node, ast.If):
         return not node.orelse and is_main_guard(node)
@@ -172,7 +167,7 @@ class _Module:
         # Adding a name to an import line should change nothing, so each name is a statement.
         self.body = [each for node in self.body for each in _split_import(node)]
         for index, node in enumerate(self.body):
-            names = [node.name] if isinstance(node, _DEFINITIONS) else _assigned(node)
+            names = [node.name] if isinstance(node, DEFINITIONS) else _assigned(node)
             for each in ast.walk(node):
                 if isinstance(each, (ast.Import, ast.ImportFrom)):
                     bound = self._note_import(each)

@@ -14,7 +14,7 @@ from pickle import PickleBuffer
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from hpcflow.usercode.importing import SCRIPT, active_code, is_importable
+from hpcflow.usercode.importing import active_code, is_importable
 from hpcflow.usercode.values import ATOMS
 
 _NO_SHARING = 2  # the last version of marshal that ignores the identity of objects
@@ -131,7 +131,7 @@ class _Walk:
 
 def _named(obj: Any) -> Iterable[object]:
     module = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
-    name = SCRIPT if module == "__main__" else module, getattr(obj, "__qualname__", "")
+    name = module, getattr(obj, "__qualname__", "")
     code = active_code()
     if not code or getattr(sys.modules.get(module), "__file__", None) is None:
         return name

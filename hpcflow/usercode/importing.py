@@ -6,19 +6,19 @@ would be without the copy. Only the text comes from it.
 
 from __future__ import annotations
 
+import ast
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
-from typing import Any
 
 from hpcflow.errors import HpcflowError, InputError, Problem
+from hpcflow.usercode.main_guard import defined_in, only_main_guards, without_main_guards
 from hpcflow.usercode.sources import Sources, saved_sources
 
-SCRIPT = "__workflow__"  # the script's `__name__`, unless Python itself ran it
 _SEEDING = rb"(?m)^\w.*(?:seed\(|(?:default_rng|Random|RandomState)\(\))"
 
 
@@ -45,6 +45,8 @@ class Code:
         self.directory = ""  # the launch directory, or the instance if this host has none
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name.rpartition(".")[2] not in self._last_names:
+            return None
         found = PathFinder.find_spec(name, path)
         # A module that was deleted or moved since the launch is still in the copy.
         file = found.origin if found and found.origin else self.sources.find_module(name)
@@ -61,31 +63,24 @@ class Code:
         return spec
 
     def run_script(self) -> ModuleType:
-        sources = self.sources
-        module = sys.modules[SCRIPT] = ModuleType(SCRIPT)
-        module.__file__, module.__package__ = sources.script, sources.package or None
-        self._run(sources.files[sources.script], module)
+        """It becomes `__main__`, as pickle and multiprocessing expect, but its own test of that fails."""
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        module.__file__, module.__package__ = self.sources.script, self.sources.package or None
+        self._run(without_main_guards, module)
         self.script = module
         return module
 
     def run_guard(self) -> None:
         """Run what the imported script has under `if __name__ == "__main__":`."""
-        import ast
-
-        from hpcflow.usercode.definitions import is_main_guard
-
         assert self.script
-        top = ast.parse(self.sources.files[self.sources.script]).body
-        body = [
-            each for node in top if isinstance(node, ast.If) and is_main_guard(node) for each in node.body
-        ]
-        self._run(ast.Module(body, []), self.script)
+        self._run(only_main_guards, self.script)
 
-    def _run(self, source: Any, module: ModuleType) -> None:
+    def _run(self, cut: Callable[[ast.Module], ast.Module], module: ModuleType) -> None:
         path = self.sources.script
         self.importing = True
         try:
-            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+            tree = ast.parse(self.sources.files[path], path)
+            exec(compile(cut(tree), path, "exec", dont_inherit=True), vars(module))
         except EndOfScript:
             pass
         except HpcflowError:
@@ -98,11 +93,14 @@ class Code:
             self.importing = False
 
     @cached_property
-    def guarded(self) -> set[bytes]:
-        """Names defined under `if __name__ == "__main__":`, which a worker does not run."""
-        source = self.sources.files.get(self.sources.script, b"")
-        guard = re.search(rb"(?ms)^if\W+__name__\W+__main__.*", source)
-        return set(re.findall(rb"(?m)^[ \t]+(?:class|def) +(\w+)", guard[0])) if guard else set()
+    def guarded(self) -> set[str]:
+        """The functions and classes under `if __name__ == "__main__":`, which a worker does not run."""
+        return defined_in(only_main_guards(ast.parse(self.sources.files[self.sources.script])))
+
+    @cached_property
+    def _last_names(self) -> set[str]:
+        stems = (path.removesuffix(".py").removesuffix("/__init__") for path in self.sources.files)
+        return set(map(os.path.basename, stems))
 
 
 _active: Code | None = None
@@ -128,13 +126,15 @@ def activate(sources: Sources, script: ModuleType | None = None) -> Code:
     if sources.folder not in sys.path[:1]:
         sys.path.insert(0, sources.folder)
     sys.path += [root for root in sources.roots if root not in sys.path]
-    if script:
-        _active.script = sys.modules[SCRIPT] = script
+    _active.script = script
     return _active
 
 
 def import_script(sources: Sources) -> ModuleType:
-    """Run the script's top level, but not as `__main__`. A mistake in it raises InputError."""
+    """Run the script's top level, without its main guard. A mistake in it raises InputError.
+
+    It replaces this process's `__main__`.
+    """
     return activate(sources).run_script()
 
 
@@ -170,8 +170,8 @@ def is_importable(definition: object) -> bool:
     module_name = getattr(definition, "__module__", None) or ""
     parts = getattr(definition, "__qualname__", "").split(".")
     found: object = sys.modules.get(module_name)
-    if module_name in ("__main__", SCRIPT) and not (
-        _active and _active.sources.script and parts[0].encode() not in _active.guarded
+    if module_name == "__main__" and not (
+        _active and _active.sources.script and parts[0] not in _active.guarded
     ):
         return False
     for part in parts:

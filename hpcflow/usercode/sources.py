@@ -43,7 +43,7 @@ class Sources(Struct):
             for source in list(self.files.values())[scanned:]:
                 text = source.decode(errors="replace")
                 words.update(re.findall(r"\w+", text))
-                for line in re.findall(r"\b(?:from|import) +([\w., ]+)", text):
+                for line in re.findall(r"(?m)^[ \t]*(?:from|import) +([\w., ]+)", text):
                     imported.update(re.findall(r"\w+", line))
             scanned = len(self.files)
             for root, name in unread:
@@ -60,7 +60,7 @@ class Sources(Struct):
         # A folder of data may hold millions of files, so only what looks like a package is listed.
         elif name.isidentifier() and (name in imported or os.path.exists(f"{path}/__init__.py")):
             for entry in _listing(path):
-                if entry.endswith(".py") or not os.path.islink(f"{path}/{entry}"):
+                if entry.endswith(".py") or (entry.isidentifier() and not os.path.islink(f"{path}/{entry}")):
                     self._add(f"{path}/{entry}", imported)
 
     def read(self, path: str) -> None:

@@ -118,9 +118,8 @@ def test_a_killed_head_repeats_nothing(flow, user):
     head.kill()
     head.wait()
     user.write("go", "")
-    user.hpcflow("resume", user.instance)
-    user.hpcflow("resume", user.instance, "--update")
-    assert user.tasks()["main.second"]["output"] == {"y": 1}
+    assert "total 9" in user.hpcflow("resume", user.instance).stdout
+    assert flow.ledger().count("first") == flow.ledger().count("second") == 1
 
 
 def test_an_update_runs_only_what_changed(flow, user):

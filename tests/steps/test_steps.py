@@ -252,6 +252,46 @@ def test_edits_during_a_run_change_nothing(anywhere, flow, user):
     assert "original original original flow.py" in user.finish(process).stdout
 
 
+def test_a_step_can_use_multiprocessing(anywhere, flow, user):
+    flow.write("""
+        import multiprocessing
+
+        def cube(x):
+            return x**3
+
+        class Pool(Step):
+            def execute(self):
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    print(pool.map(cube, [2, 3]))
+
+        class Main(Step):
+            def execute(self):
+                Pool()
+    """)
+    assert "[8, 27]" in user.submit("flow.py").stdout
+
+
+def test_waiters_name_the_step_that_failed_first(flow):
+    done = flow.run(
+        """
+        class Level(Step):
+            depth = Input(int)
+            y = Output(int)
+            def execute(self):
+                self.y = 1 + (Level("l", depth=self.depth - 1) if self.depth else Fail()).y
+
+        class Main(Step):
+            def execute(self):
+                try:
+                    wait(Level("l", depth=2))
+                except StepFailed as error:
+                    print(error.step, "|", error)
+        """,
+        expect=1,
+    )
+    assert "main.l.l.l.Fail | main.l.l.l.Fail did not succeed: ArithmeticError: no good" in done.stdout
+
+
 def test_workers_draw_different_random_numbers(flow):
     flow.run("""
         import numpy.random

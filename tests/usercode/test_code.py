@@ -60,6 +60,7 @@ FILES = {
 def load(user, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr(importing, "_active", None)
 
     def load(old="", new=""):
