@@ -39,6 +39,8 @@ class Dispatcher:
         self.line_of: dict[str, Line] = {}  # for unclaimed parcels
         self.backlog = 2  # parcels kept ready for each slot
         self._number = 0
+        # Of the head's half of the budget, this leaves some for reading logs.
+        self._allowance = pacing.Allowance(0.3 * desk.site.limits.file_operations)
         self._capped: dict[tuple[str, int], set[str]] = {}
         for parcel in desk.state.parcels.values():
             node = self.graph.node_of(next(iter(parcel.tasks)))
@@ -61,6 +63,8 @@ class Dispatcher:
             slots = max(1, pool.running + pool.pending) * line.per_runner
             wanted = min((self.backlog * pool.running + pool.pending or 1) * line.per_runner, MAX_BACKLOG)
             while line.ready and len(line.unclaimed) < wanted and self._below_cap(line):
+                if not (pool.shape.local or self.desk.is_time(self._allowance.free_at)):
+                    break
                 self._publish(line, min(slots, line.cap or slots))
             if not (line.ready or line.unclaimed):
                 del pool.lines[line.key]
@@ -76,10 +80,16 @@ class Dispatcher:
     def _publish(self, line: Line, slots: int) -> None:
         desk, graph = self.desk, self.graph
         span = pacing.parcel_span(desk.pace, line.pool.shape, line.per_runner)
-        most = min(math.ceil(line.size / (2 * slots)), MAX_PARCEL)
+        # Parcels shrink towards the end, so that slots finish together, as far as the budget allows.
+        share, least = math.ceil(line.size / (2 * slots)), 0 if line.pool.shape.local else span / 2
         packing = _Packing(desk, Parcel(line.resources, [], [], desk.pace, span))
         items, starts, seconds, first_seconds = packing.parcel.items, 0, 0.0, 0.0
-        while line.ready and starts < most and len(items) < MAX_PARCEL and packing.bytes < MAX_BYTES:
+        while (
+            line.ready
+            and (starts < share or seconds < least)
+            and len(items) < MAX_PARCEL
+            and packing.bytes < MAX_BYTES
+        ):
             tasks = line.ready[0]
             task, estimate = tasks.start, self.estimate_for(tasks.start)
             is_ready = graph.state_of(task) == READY and task not in packing.tasks
@@ -111,6 +121,8 @@ class Dispatcher:
         if not items:
             return
         self._number += 1
+        if not line.pool.shape.local:
+            self._allowance.spend(pacing.PUBLISH, desk.now)
         needs_seconds = math.ceil(line.seconds or 1.5 * first_seconds)
         name = str(Label(line.pool.name, desk.epoch, self._number, line.depth, *line.demand, needs_seconds))
         line.unclaimed[name], self.line_of[name] = starts, line

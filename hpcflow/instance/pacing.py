@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from hpcflow.site.shape import Shape
 
-READ = 3  # operations in opening, reading and closing a file or folder; appending costs the same
-CYCLE = 20
+READ = 2  # operations in opening a file or folder and reading it; writing costs the same
+PUBLISH = READ + 2  # a parcel is also renamed, and in the end removed
+CYCLE = 14
 QUICKEST = 0.002
 SLOWEST = 2.0
 SHORTEST_SPAN = 0.1

@@ -36,6 +36,5 @@ def clean(layout: Layout, dry_run: bool) -> None:
         count += 1 + sum(len(inner) + len(files) for _, inner, files in os.walk(path))
         if not dry_run:
             shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
-    show(
-        f"{'Would remove' if dry_run else 'Removed'} {counted(count, 'file')}: earlier attempts, spent checkpoints and job logs."
-    )
+    verb = "Would remove" if dry_run else "Removed"
+    show(f"{verb} {counted(count, 'file')}: earlier attempts, spent checkpoints and job logs.")

@@ -24,6 +24,7 @@ from hpcflow.state.loading import load_state
 from hpcflow.views.console import say, show, shown_path
 from hpcflow.views.ending import show_ending
 from hpcflow.views.progress import ProgressDisplay
+from hpcflow.views.summary import save_final_summary
 
 # Where the head runs. "here" and "detached" yield to a site that wants it in a job; "stopping" does not.
 Mode = Literal["here", "detached", "once", "in_job", "stopping"]
@@ -143,3 +144,4 @@ class Session:
             ending = "failed"
         journal.record(Ended(ending, time.time(), conclusion.error, conclusion.text))
         journal.snapshot(final=True)
+        save_final_summary(self.layout, state, self.epoch)

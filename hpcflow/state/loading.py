@@ -42,7 +42,7 @@ def save_snapshot(layout: Layout, state: RunState, position: Position) -> int:
     return len(data)
 
 
-def _journals(layout: Layout) -> dict[int, float]:
+def journals(layout: Layout) -> dict[int, float]:
     """The heads' logs that count, oldest first, each with how much of it counts."""
     chain: dict[int, float] = {}
     expected, size = None, float("inf")
@@ -55,7 +55,7 @@ def _journals(layout: Layout) -> dict[int, float]:
 
 def read_journal(layout: Layout, start: Position = START) -> Iterator[tuple[list[Record], Position]]:
     """The run's records in batches, each with the position after it."""
-    for epoch, limit in _journals(layout).items():
+    for epoch, limit in journals(layout).items():
         offset = start.size if epoch == start.epoch else 0
         while epoch >= start.epoch:
             records, offset = read_lines(journal_path(layout, epoch), offset, RECORDS, limit)
@@ -70,7 +70,7 @@ def load_state(layout: Layout) -> tuple[RunState, Position]:
     with contextlib.suppress(OSError, msgspec.DecodeError), open(layout.snapshot, "rb") as file:
         snapshot = msgspec.json.decode(file.read(), type=_Snapshot)
         epoch, size = snapshot.position
-        counts = min(_journals(layout).get(epoch, -1), os.path.getsize(journal_path(layout, epoch)))
+        counts = min(journals(layout).get(epoch, -1), os.path.getsize(journal_path(layout, epoch)))
         if snapshot.version == SNAPSHOT_VERSION and size <= counts:
             state, position = msgspec.json.decode(snapshot.state, type=RunState), snapshot.position
     for records, position in read_journal(layout, position):  # noqa: B007, B020

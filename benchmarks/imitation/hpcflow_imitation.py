@@ -1,0 +1,87 @@
+"""A backend whose jobs are all imitated by one process. They use the real files, but run no task."""
+
+import heapq
+import itertools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from hpcflow import backend
+from hpcflow.backend import Listed, Queue
+from hpcflow.instance import markers, messages, pacing
+from hpcflow.instance.layout import Layout
+from hpcflow.instance.logs import LogWriter, read_whole_lines
+from hpcflow.runner.claims import Claims
+
+TASK_SECONDS = 0.02
+LEFT = Path(os.environ["IMITATION_QUEUE"])  # the jobs that have ended
+
+
+class Backend(backend.Backend):
+    def submit(self, array):
+        root, token = array.command[-2:]
+        subprocess.Popen([sys.executable, __file__, root, token, str(array.count)], env=array.env)
+        return [f"{token}_{index}" for index in range(array.count)]
+
+    def poll(self, prefix, known):
+        left = set(LEFT.read_text().split())
+        return Queue({key: Listed(job, "running") for key, job in known.items() if job not in left})
+
+    def cancel(self, ids, pending_only=False):
+        """The imitations leave when their inboxes say so."""
+
+
+def runner(layout, token, index, brief, left):
+    """Yields the seconds that it waits. It paces its file operations as the real runner does."""
+    name, job = f"{token}.{index}.0", f"{token}_{index}"
+    allowance, now = pacing.Allowance(pacing.CYCLE / brief.pace), time.monotonic
+    yield index / 100  # a scheduler starts about this many jobs a second
+    os.close(os.open(f"{layout.inboxes}/{name}", os.O_CREAT))
+    log, claims = LogWriter(f"{layout.runners}/{name}"), Claims(layout, brief.pool, name, brief.epoch)
+    log.append([markers.Hello(token, index, job, f"node{index}", time.time())])
+    news_at = now()
+    while True:
+        allowance.spend(2 * pacing.READ, now())
+        inbox = messages.MESSAGES.decode_lines(read_whole_lines(f"{layout.inboxes}/{name}", 0))
+        if any(isinstance(message, messages.Leave | messages.Stop) for message in inbox):
+            break
+        for label in claims.on_offer():
+            allowance.spend(1 + pacing.READ, now())
+            if data := claims.claim(label):
+                log.append([markers.Claimed(str(label))])
+                items = messages.PARCELS.decode(data).items
+                for start in range(0, len(items), 200):
+                    batch = items[start : start + 200]
+                    yield TASK_SECONDS * len(batch)
+                    log.append(
+                        [markers.Finished(item.task, round(time.time(), 3), TASK_SECONDS) for item in batch]
+                    )
+                    allowance.spend(1, now())
+                news_at = now()
+                break
+        else:
+            yield max(pacing.pause_after(now() - news_at), allowance.free_at - now())
+    log.append([markers.Leaving("told", time.time())])
+    log.close()
+    print(job, file=left, flush=True)
+
+
+def main(root, token, count):
+    layout, numbers = Layout(root), itertools.count()
+    with open(f"{layout.jobs}/{token}.json", "rb") as file:
+        brief = msgspec.json.decode(file.read(), type=messages.Brief)
+    with LEFT.open("a") as left:
+        due = [(0, next(numbers), runner(layout, token, index, brief, left)) for index in range(int(count))]
+        while due:
+            moment, _, life = heapq.heappop(due)
+            time.sleep(max(0, moment - time.monotonic()))
+            if (pause := next(life, None)) is not None:
+                heapq.heappush(due, (time.monotonic() + pause, next(numbers), life))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
