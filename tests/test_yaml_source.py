@@ -60,7 +60,7 @@ def test_every_duplicate_key_is_named():
         ("a: {{x}}\n", "a key must be text"),
         ("<<: 1\n", "only mappings"),
         ("a: 1\nb: café au lait\n".encode("latin-1"), "f.yaml:2: this is not UTF-8"),
-        pytest.param("[" * 100_000, "nested more than 64", id="deep"),
+        pytest.param("[" * 70 + "]" * 70, "nested more than 64", id="deep"),
         pytest.param(
             "- &a0 []\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(200)), "nested more", id="chain"
         ),

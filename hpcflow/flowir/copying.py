@@ -1,0 +1,59 @@
+"""Copies that never write through a link, and that other users cannot change."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+from collections.abc import Callable
+
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
+
+
+def make_folder(path: str) -> None:
+    if not os.path.isdir(path):
+        make_folder(os.path.dirname(path))
+        os.makedirs(path, 0o755, exist_ok=True)
+
+
+def remove(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
+def link(source: str, target: str) -> None:
+    if not (os.path.islink(target) and os.readlink(target) == source):
+        remove(target)
+        os.symlink(source, target)
+
+
+def copy(
+    source: str, target: str, wanted: Callable[[os.DirEntry[str]], bool] = lambda _: True, whole: str = ""
+) -> None:
+    """Copy a file, or merge a folder. Links inside a folder stay links, and still lead where they did.
+
+    `whole` is a folder around `source` whose other contents are copied alongside.
+    """
+    pending = [(os.path.realpath(source), target)]
+    top = os.path.realpath(whole or source)
+    while pending:
+        source, target = pending.pop()
+        status = os.lstat(source)
+        mode = status.st_mode & 0o777 & ~_OTHERS_WRITE
+        if stat.S_ISLNK(status.st_mode):
+            text = os.readlink(source)
+            destination = os.path.normpath(os.path.join(os.path.dirname(source), text))
+            link(text if f"{destination}/".startswith(f"{top}/") else destination, target)
+        elif stat.S_ISDIR(status.st_mode):
+            if os.path.islink(target) or not os.path.isdir(target):
+                remove(target)
+                os.mkdir(target, mode | stat.S_IRWXU)
+            with os.scandir(source) as entries:
+                pending += [(entry.path, f"{target}/{entry.name}") for entry in entries if wanted(entry)]
+        elif stat.S_ISREG(status.st_mode):
+            remove(target)  # a task that is running the old file keeps it
+            os.close(os.open(target, os.O_CREAT | os.O_EXCL, mode | stat.S_IWUSR))
+            shutil.copyfile(source, target)
+            os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -1,0 +1,88 @@
+"""FlowIR as the engine sees it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from hpcflow.flowir import results
+from hpcflow.flowir.groups import Order
+from hpcflow.flowir.mentions import planned_arguments
+from hpcflow.flowir.recipe import counters_of
+from hpcflow.flowir.summary import read_summary, take_notes
+from hpcflow.graph.front_end import Conclusion, Progress, Request
+from hpcflow.graph.model import Group
+
+if TYPE_CHECKING:
+    from hpcflow.flowir.loading.package import Package
+
+MOST_NOTES = 10
+
+
+def load(request: Request) -> Package:
+    from hpcflow.flowir.loading.package import Package
+
+    return Package(request)
+
+
+def observe(root: str, progress: Progress) -> None:
+    summary = read_summary(root)
+    results.write_outputs(root, results.made_outputs(root, summary, progress))
+    results.write_status(root, summary, progress, None)
+
+
+def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
+    summary = read_summary(root)
+    made = results.made_outputs(root, summary, progress)
+    error = ""
+    if succeeded and not results.has_a_result(summary, progress):
+        error = (
+            f"the run has no result: none of its last components finished ({', '.join(summary.leaves[:5])})."
+        )
+    results.write_outputs(root, made)
+    results.write_status(root, summary, progress, error if succeeded else results.why_it_failed(progress))
+    notes = take_notes(root)
+    if len(notes) > MOST_NOTES:
+        notes[MOST_NOTES:] = [f"and {len(notes) - MOST_NOTES:,} more like these."]
+    if succeeded:
+        names = {output.name for output, _ in made}
+        notes += (
+            f"the key-output {each.name} was not made." for each in summary.outputs if each.name not in names
+        )
+    lines = [f"warning: {note}" for note in notes]
+    lines += (results.shown_output(root, output.name, path) for output, path in made)
+    if succeeded and os.path.exists(f"{root}/output/properties.csv"):
+        lines.append(results.shown_output(root, "properties", "output/properties.csv"))
+    return Conclusion("\n".join(lines), error)
+
+
+def key_outputs(root: str) -> dict[str, str]:
+    """The absolute path of each key-output, once the package's tasks have ended."""
+    return {
+        output.name: os.path.join(root, path)
+        for output, path in results.made_outputs(root, read_summary(root), None)
+    }
+
+
+def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
+    if not group.spawns:
+        return {"run": group.entry}
+    order = msgspec.json.decode(group.payload, type=Order)
+    replica = replica if order.periodic is None else order.periodic
+    command, counters = order.recipe.command, counters_of(replica, order.iteration)
+    references = command.references_at(order.iteration)
+    executable, arguments = command.split(counters)
+    for reference in references:
+        reference.gathered = 0  # as written: an aggregator may have a million
+    arguments = planned_arguments(arguments, references, counters, replica, order.iteration)
+    details = {"run": f"{executable} {arguments}".rstrip()}
+    if references:
+        details["references"] = ", ".join(each.label(counters) for each in references)
+    if order.recipe.replicated:
+        details["replica"] = str(replica)
+    if order.iteration is not None:
+        details["iteration"] = str(order.iteration)
+    return details

@@ -1,0 +1,122 @@
+"""What a run needs and a plan does not: its files and programs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from hpcflow.errors import did_you_mean
+from hpcflow.flowir.environment import environment_of
+from hpcflow.flowir.groups import is_pattern
+from hpcflow.flowir.loading.components import Component
+from hpcflow.flowir.loading.files import USER_VARIABLES, PackageFiles
+from hpcflow.flowir.loading.findings import Findings
+from hpcflow.flowir.programs import TOO_LONG_FIX, candidates, fault_of, is_shell_word
+from hpcflow.flowir.recipe import address, counters_of
+from hpcflow.flowir.summary import Interface
+from hpcflow.flowir.text import Text, render
+
+_ROOT = "/\0"  # stands for the instance, which does not exist yet
+
+
+class Checks:
+    def __init__(self, files: PackageFiles, findings: Findings, programs: bool) -> None:
+        self.files, self.findings, self.sees_programs = files, findings, programs
+        self.programs: set[tuple[str, int, bool]] = set()
+
+    def component(self, component: Component) -> None:
+        recipe, group = component.prototype.recipe, component.prototype.group
+        command = recipe.command
+        field = component.draft.fields["command.executable" if command.executable else "command.arguments"]
+        replicas = range(group.count if not isinstance(command.executable, str) else 1)
+        for executable in {command.split(counters_of(replica, 0))[0] for replica in replicas}:
+            key = executable, id(command.environment), bool(group.resources.image) or not self.sees_programs
+            if key not in self.programs and not (command.interpreted and is_shell_word(executable)):
+                self.programs.add(key)
+                environment = environment_of(recipe, _ROOT, os.environ)
+                self._program(executable, environment, field.where, elsewhere=key[2])
+        size = 0
+        for reference, (_, where) in zip(command.references, component.written, strict=True):
+            if not reference.producer:
+                all(self.file(path, where) for path in _each(reference.path, group.count))
+            elif reference.method == "ref":
+                size += reference.gathered * (len(address(reference.stage, reference.producer).folder) + 12)
+        if size > (limit := os.sysconf("SC_ARG_MAX")):
+            cause = (
+                f"the paths that {group.name} aggregates exceed the kernel's {limit:,} bytes for arguments."
+            )
+            self.findings.error(component.draft.where, cause, TOO_LONG_FIX)
+
+    def file(self, path: str, where: str) -> bool:
+        source = self.files.locate(path)
+        top, _, name = path.partition("/")
+        if os.path.exists(source) or any(self.files.within(path)) or path in ("input", USER_VARIABLES):
+            return True
+        if is_pattern(path) or (top in self.files.placements and not os.path.exists(self.files.locate(top))):
+            return True  # the first is matched when it is read, and the second is reported as a whole
+        if top == "input":
+            given = [target.removeprefix("input/") for target, _ in self.files.within("input")]
+            if not source:
+                fix = f"Pass it with -i PATH/{name}, or with -i FILE:{name} to rename it."
+                self.findings.error(
+                    where,
+                    f"the input file {name!r} is not given.",
+                    f"{fix} {did_you_mean(name, given)}".rstrip(),
+                )
+            elif name not in given:
+                self.findings.error(where, f"{source} does not exist.")
+        else:
+            folder = os.path.dirname(source)
+            known = os.listdir(folder) if os.path.isdir(folder) else []
+            fix = did_you_mean(os.path.basename(path), known, self._supply(path))
+            self.findings.error(where, f"{path} does not exist.", fix)
+        return False
+
+    def interface(self, interface: Interface, where: str) -> None:
+        from importlib.util import find_spec
+
+        for path in interface.inputs.paths:
+            self.file(path, where)
+        if interface.additional_data or any(
+            each.hooked for each in (interface.inputs, *interface.properties)
+        ):
+            self.file("hooks/interface.py", where)
+        if interface.properties and not find_spec("pandas"):
+            fix = "Install it beside hpcflow: pip install pandas."
+            self.findings.error(where, "the interface's properties need pandas.", fix)
+
+    def _supply(self, path: str) -> str:
+        if self.files.standalone or os.path.isabs(path) or self.files.request.manifest:
+            return "Check the path."
+        return "A workflow given as one file gets its folders from --manifest."
+
+    def _program(self, executable: str, environment: dict[str, str], where: str, *, elsewhere: bool) -> None:
+        faults = []
+        for path in candidates(executable, environment, _ROOT):
+            inside = path.startswith(f"{_ROOT}/")
+            if (elsewhere and not (inside and "/" in executable)) or path.startswith(f"{_ROOT}/stages/"):
+                return  # it is in an image or on the nodes, or a task will make it
+            source = self.files.locate(path.removeprefix(f"{_ROOT}/")) if inside else path
+            if os.path.isfile(source):
+                if not (fault := fault_of(source)):
+                    return
+                faults.append(fault)
+        if faults:
+            self.findings.error(where, *faults[0])
+        elif " " in executable:
+            fix = "Keep only the program in executable, and move the rest to arguments."
+            self.findings.error(where, f"there is no program {executable!r}.", fix)
+        elif "/" in executable:
+            if self.file(path.removeprefix(f"{_ROOT}/"), where):
+                self.findings.error(where, f"{executable} is not a program.")
+        else:
+            fix = "Install it, or add its folder to the PATH of the component's environment."
+            if os.path.isfile(self.files.locate(f"bin/{executable}")):
+                fix = f"Did you mean 'bin/{executable}'?"
+            elif "PATH" not in environment:
+                fix = "The component's environment has no PATH. Add 'DEFAULTS: PATH' to it to pass on yours."
+            self.findings.error(where, f"the program {executable!r} is not on the PATH.", fix)
+
+
+def _each(text: Text, replicas: int) -> Iterable[str]:
+    return [text] if isinstance(text, str) else (render(text, counters_of(n, 0)) for n in range(replicas))

@@ -1,0 +1,282 @@
+"""Makes each component's recipe and group, and checks what only the whole component can show."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from hpcflow.errors import HpcflowError, did_you_mean
+from hpcflow.flowir.groups import RUNNING, Prototype
+from hpcflow.flowir.loading.document import Draft, Import
+from hpcflow.flowir.loading.fields import IGNORED, flag, number
+from hpcflow.flowir.loading.findings import Located
+from hpcflow.flowir.loading.settings import Settings
+from hpcflow.flowir.loading.targets import Target, Targets
+from hpcflow.flowir.loading.variables import Unresolved
+from hpcflow.flowir.loading.wiring import Node, counters_in, targets_of
+from hpcflow.flowir.mentions import mentions
+from hpcflow.flowir.recipe import STAGED, Command, Recipe, Reference, Repeat, Rules, counters_of
+from hpcflow.flowir.text import REPLICA, render
+from hpcflow.graph.context import STDERR, STDOUT
+from hpcflow.graph.model import Group
+from hpcflow.graph.resources import Resources
+
+MIN_REPEAT_INTERVAL = 5
+_IMAGE_FIELDS = {
+    "kubernetes": ("kubernetes.image", "docker.image"),
+    "docker": ("docker.image", "kubernetes.image"),
+    "lsf": ("lsf.dockerImage",),
+}
+_ARGUMENTS = "command.arguments"
+
+
+class Component(NamedTuple):
+    prototype: Prototype
+    draft: Draft
+    written: list[Located]  # each of its references
+
+
+def loop_name(loop: Import) -> str:
+    return f"stage{loop.stage}.{loop.name}@loop"
+
+
+class Components:
+    def __init__(self, targets: Targets, nodes: dict[Draft, Node]) -> None:
+        self.targets, self.nodes = targets, nodes
+        self.scopes = targets.scopes
+        self.findings, self.files, self.document = (
+            self.scopes.findings,
+            self.scopes.files,
+            self.scopes.document,
+        )
+        self.environments: dict[str, dict[str, str]] = {"none": {}}
+        self.built: dict[Draft, Component] = {}
+
+    def build(self, node: Node) -> None:
+        draft, variables = node.draft, node.draft.variables
+        if node.replicate == 0:
+            variables = {REPLICA: Located("0", draft.where)} | variables
+        counters = counters_in(draft, bool(node.replicas) or not node.sound)
+        settings = Settings(draft, self.scopes.component(draft.stage, variables, counters))
+        if not node.replicas and any(not isinstance(target.path, str) for target in node.targets):
+            node.targets, settings.sound = targets_of(draft, settings.scope, self.targets)
+        interval = settings.get("workflowAttributes.repeatInterval")
+        references = [self._reference(target, node, observes=bool(interval)) for target in node.targets]
+        recipe = Recipe(
+            stage=draft.stage,
+            name=draft.name,
+            command=self._command(settings, references),
+            replicated=bool(node.replicas),
+            loop=loop_name(draft.loop) if draft.loop else "",
+            rules=self._rules(settings),
+            repeat=self._repeat(settings, interval, node) if interval else None,
+        )
+        if node.sound and settings.sound:
+            try:
+                self._check_command(settings, recipe.command, node)
+            except HpcflowError as error:
+                settings.refuse(_ARGUMENTS, f"in {draft.id}: {error}")
+        stage = Settings(draft, self.scopes.stage(draft.stage))
+        contained = stage.variable("continue-on-error", flag, False)
+        group = Group(
+            name=draft.id,
+            entry=f"{RUNNING}.task:run",
+            replicas=node.replicas,
+            resources=self._resources(settings, node.replicas or 1),
+            kind=draft.id if node.replicas or draft.loop else "",
+            on_failure="contain" if contained else "stop",
+            scope=f"stage{draft.stage}" if contained else "",
+            spawns=True,
+            origin=draft.where,
+        )
+        for name in draft.fields:
+            if name in IGNORED and draft.fields[name].value:
+                self.findings.ignored[name] = None
+        self.built[draft] = Component(
+            Prototype(recipe, group), draft, [each.written for each in node.targets]
+        )
+
+    def _reference(self, target: Target, node: Node, *, observes: bool, previous: bool = False) -> Reference:
+        reference = Reference(target.method, target.spellings, target.path, rebound=target.rebound)
+        if target.later:
+            reference.later = self._reference(target.later, node, observes=False, previous=True)
+        if target.producer is None:
+            return reference
+        consumer, producer, where = node.draft, target.producer, target.written.where
+        replicas = self.nodes[producer].replicas
+        reference.producer, reference.stage = producer.name, producer.stage
+        reference.each = bool(replicas) and not node.aggregates
+        reference.gathered = (replicas or 0) if node.aggregates else 0
+        if producer.loop:
+            reference.loop = loop_name(producer.loop)
+            reference.iteration = (
+                "previous" if previous else "same" if producer.loop is consumer.loop else "last"
+            )
+        if previous and reference.each and replicas != node.replicas:
+            cause = f"{consumer.id} has a loop binding to {producer.id}, which has {replicas} replicas."
+            self.findings.error(where, cause, "Replicate it as often, or make it aggregate.")
+        reference.watched = observes and producer.stage == consumer.stage and reference.iteration != "last"
+        if reference.watched and target.method in ("copy", "copyout"):
+            cause = f"the observer {consumer.id} cannot copy from {producer.id}, which is still running."
+            self.findings.error(where, cause, "Use :ref or :link.")
+        if reference.gathered > 1 and target.path and target.method in ("copy", "link", "copyout"):
+            self.findings.warn(
+                where,
+                f"all {replicas} replicas give {target.written.value} one name, so only the last is kept. "
+                f"Use {producer.id}:{target.method} to get a folder for each.",
+            )
+        return reference
+
+    def _command(self, settings: Settings, references: list[Reference]) -> Command:
+        interpreted = bool(settings.get("command.interpreter"))
+        executable, arguments = settings.text("command.executable"), settings.text(_ARGUMENTS)
+        if not (executable or (interpreted and arguments)) and settings.sound:
+            fix = "Set command.executable, or command.interpreter: bash with the whole line in arguments."
+            settings.refuse("command.executable", f"{settings.draft.id} has no executable.", fix)
+        return Command(
+            executable=executable,
+            arguments=arguments,
+            references=references,
+            environment=self._environment(settings),
+            expands=settings.get("command.expandArguments") != "none" and not interpreted,
+            interpreted=interpreted,
+            resolves_path=settings.get("command.resolvePath", False),
+        )
+
+    def _environment(self, settings: Settings) -> dict[str, str] | None:
+        written = settings.get("command.environment") or "environment"
+        name, defined = written.lower(), self.document.environments
+        if name not in self.environments and name in defined:
+            self.environments[name] = {}
+            for key, item in defined[name].items():
+                if "=" in key or not key:
+                    self.findings.error(item.where, f"{key!r} cannot be an environment variable's name.")
+                with suppress(Unresolved):
+                    self.environments[name][key] = self.scopes.package.fixed(item)
+        if name not in self.environments and name != "environment":
+            fix = did_you_mean(name, defined, "Define it under environments.")
+            settings.refuse("command.environment", f"unknown environment {written!r}.", fix)
+        return self.environments.get(name)
+
+    def _rules(self, settings: Settings) -> Rules:
+        field = "workflowAttributes.restartHookFile"
+        named, limit = settings.get(field), settings.get("workflowAttributes.maxRestarts")
+        hook = "restart.py" if named is None else named
+        if hook and not os.path.isfile(self.files.locate(f"hooks/{hook}")):
+            hook = ""
+            if named:
+                self.findings.warn(settings.where(field), f"there is no hooks/{named}, so no hook is called.")
+        field = "workflowAttributes.restartHookOn"
+        restart_on = settings.all(field, Rules().restart_on)
+        if not hook and not named and (idle := [each for each in restart_on if each != "ResourceExhausted"]):
+            text = (
+                f"{', '.join(idle)} restarts nothing without a hook. Add hooks/restart.py, or pass --retries."
+            )
+            self.findings.warn(settings.where(field), text)
+        limit = -1 if limit is None and named and hook else limit
+        return Rules(settings.all("workflowAttributes.shutdownOn"), restart_on, hook, limit)
+
+    def _repeat(self, settings: Settings, interval: float, node: Node) -> Repeat:
+        return Repeat(
+            interval=max(interval, MIN_REPEAT_INTERVAL),
+            retries=settings.get("workflowAttributes.repeatRetries", 3),
+            needs_new_output=settings.variable("check-producer-output", flag, True),
+            last_call=settings.variable("kill-after-producers-done-delay", number, None),
+            staged={
+                target.producer.id: [
+                    os.path.basename(given.path) or (given.producer.name if given.producer else "")
+                    for given in self.nodes[target.producer].targets
+                    if given.method in ("copy", "link") and isinstance(given.path, str)
+                ]
+                for target in node.targets
+                if target.producer
+            },
+        )
+
+    def _resources(self, settings: Settings, replicas: int) -> Resources:
+        def request(name: str) -> int:
+            return settings.largest(f"resourceRequest.{name}", replicas) or 0
+
+        if not any(name.startswith("resource") for name in settings.draft.fields):
+            return Resources()
+        backend = settings.get("resourceManager.config.backend", "local")
+        if backend != "local":
+            self.findings.ignored["resourceManager.config.backend"] = None
+        images = {
+            key: settings.get(f"resourceManager.{key}") for keys in _IMAGE_FIELDS.values() for key in keys
+        }
+        image = next(filter(None, map(images.get, _IMAGE_FIELDS.get(backend, ()))), "")
+        for key in images if not image else ():
+            if images[key]:
+                self.findings.ignored[
+                    f"resourceManager.{key} (for a component whose backend is {backend})"
+                ] = None
+        seconds = 60 * (settings.largest("resourceManager.config.walltime", replicas) or 0)
+        ranks, per_node = request("numberProcesses") or 1, request("ranksPerNode")
+        return Resources(
+            cpus=math.ceil(request("numberThreads") / (request("threadsPerCore") or 1)) or 1,
+            memory=request("memory"),
+            gpus=request("gpus"),
+            time=seconds,
+            ranks=ranks,
+            nodes=math.ceil(ranks / per_node) if per_node and ranks > 1 else 0,
+            image=image,
+        )
+
+    def _check_command(self, settings: Settings, command: Command, node: Node) -> None:
+        if node.replicas:  # an array that is too short fails for the last replica
+            last = counters_of(node.replicas - 1, 0)
+            for text in (command.executable, command.arguments, *(each.path for each in command.references)):
+                render(text, last)
+        counters = counters_of(0, 0)
+        arguments = command.split(counters)[1]
+        used: set[tuple[str, str]] = set()
+        for start, end, reference in mentions(arguments, command.references, counters):
+            spelling = arguments[start:end]
+            if reference is None and arguments[end : end + 1].isalpha():
+                continue  # a longer word, like "see:reference"
+            if spelling.rpartition(":")[2] in STAGED:
+                fix = "It puts the file in the working directory: write the file's name in the arguments."
+                settings.refuse(_ARGUMENTS, f"{spelling!r} cannot be used in arguments.", fix)
+            elif reference is None:
+                declared = [target.written.value for target in node.targets]
+                fix = f"Add it to references. {did_you_mean(spelling, declared)}".rstrip()
+                settings.refuse(_ARGUMENTS, f"{spelling!r} is in the arguments, but not in references.", fix)
+            else:
+                used.update((render(each, counters), reference.method) for each in reference.spellings)
+        for target in node.targets:
+            path, (written, where) = render(target.path, counters), target.written
+            if target.method in STAGED:
+                if target.method != "extract" and os.path.basename(path) in (STDOUT, STDERR):
+                    text = (
+                        f"{written} only orders the two: {node.draft.id} writes that file itself. Use :ref."
+                    )
+                    self.findings.warn(where, text)
+            elif not (
+                (render(target.spellings[0], counters), target.method) in used
+                or self.document.derived_references
+                or path in self.scopes.indexed
+            ):
+                fix = (
+                    "Use it there, or remove it. A :link reference waits for a producer without an argument."
+                )
+                self.findings.error(where, f"{written!r} is in references, but not in the arguments.", fix)
+
+    def set_conditions(self) -> None:
+        """Tell the component that decides each loop which file holds its answer."""
+        for loop in dict.fromkeys(draft.loop for draft in self.built):
+            if not (loop and loop.condition):
+                continue
+            with suppress(Unresolved):
+                target = self.targets.resolve(loop.condition, self.scopes.stage(loop.stage), loop.stage, loop)
+                producer = target.producer
+                if target.method != "output" or not producer or producer.loop is not loop:
+                    cause = "the condition must be an :output reference to a component of the loop."
+                    self.findings.error(loop.condition.where, cause, "Write it like Check/again.txt:output.")
+                elif self.nodes[producer].replicas:
+                    fix = "Take the condition from a component that aggregates."
+                    self.findings.error(loop.condition.where, f"{producer.id} is replicated.", fix)
+                else:
+                    self.built[producer].prototype.recipe.condition = target.path or STDOUT

@@ -1,0 +1,48 @@
+"""The errors and warnings of one load, so that the user gets them all at once."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from hpcflow.errors import InputError, Problem
+
+MAX_ERRORS = 100
+
+
+class Located(NamedTuple):
+    value: Any
+    where: str
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.errors: dict[Problem, None] = {}
+        self.warnings: dict[str, None] = {}
+        self.ignored: dict[str, None] = {}  # fields that are accepted, and not acted on
+
+    def error(self, where: str, cause: str, fix: str = "") -> None:
+        self.errors[Problem(cause, fix, where)] = None
+        if len(self.errors) >= MAX_ERRORS:
+            raise InputError(*self._in_order(), Problem(f"stopped looking after {MAX_ERRORS} errors."))
+
+    def include(self, error: InputError) -> None:
+        for problem in error.problems:
+            self.error(problem.where, problem.cause, problem.fix)
+
+    def warn(self, where: str, text: str) -> None:
+        self.warnings[f"{where}: {text}"] = None
+
+    def raise_errors(self) -> None:
+        if self.errors:
+            raise InputError(*self._in_order())
+
+    def all_warnings(self) -> list[str]:
+        ignored = [f"these fields have no effect here: {', '.join(self.ignored)}."] if self.ignored else []
+        return [*self.warnings, *ignored]
+
+    def _in_order(self) -> list[Problem]:
+        def position(problem: Problem) -> tuple[str, int]:
+            file, _, line = problem.where.rpartition(":")
+            return (file, int(line)) if line.isdecimal() else (problem.where, 0)
+
+        return sorted(self.errors, key=position)

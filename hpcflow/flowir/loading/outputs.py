@@ -1,0 +1,122 @@
+"""Reads key-outputs and the interface."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+
+from hpcflow.errors import did_you_mean
+from hpcflow.flowir.loading.components import loop_name
+from hpcflow.flowir.loading.document import Draft, KeyOutputDraft
+from hpcflow.flowir.loading.fields import flag
+from hpcflow.flowir.loading.findings import Located
+from hpcflow.flowir.loading.shapes import Shapes, at
+from hpcflow.flowir.loading.targets import Targets
+from hpcflow.flowir.loading.variables import Scopes, Unresolved
+from hpcflow.flowir.loading.wiring import Node
+from hpcflow.flowir.recipe import Address, Reference
+from hpcflow.flowir.summary import Extraction, Interface, KeyOutput
+from hpcflow.yaml_source import Map
+
+
+def read_key_outputs(targets: Targets, nodes: dict[Draft, Node]) -> list[KeyOutput]:
+    outputs = []
+    for draft in targets.scopes.document.outputs:
+        with suppress(Unresolved):
+            if draft.reference.value:
+                outputs.append(_key_output(draft, targets, nodes))
+    return outputs
+
+
+def _key_output(draft: KeyOutputDraft, targets: Targets, nodes: dict[Draft, Node]) -> KeyOutput:
+    scopes, where = targets.scopes, draft.reference.where
+    text = scopes.everywhere.fixed(draft.reference)
+    match = re.match(r"(?:stage(\d{1,6})\.)?([^/:]*)", text)
+    assert match
+    name, replica = match[2], None
+    stages = [int(match[1])] if match[1] else draft.stages
+    if not stages and not scopes.files.holds(name):
+        fix = f"Write stageN.{text}, or add a list of stages."
+        raise scopes.refuse(where, f"the key-output {draft.name!r} does not name its stage.", fix)
+    stage = next((each for each in reversed(stages) if (each, name) in targets.drafts), (stages or [0])[-1])
+    for cut in (
+        range(len(name.rstrip("0123456789")), len(name)) if (stage, name) not in targets.drafts else ()
+    ):
+        base = targets.drafts.get((stage, name[:cut]))
+        if base and int(name[cut:]) < (nodes[base].replicas or 0):
+            replica, text = int(name[cut:]), f"{base.id}{text[match.end() :]}"
+            break
+    target = targets.resolve(Located(text, where), scopes.everywhere, stage)
+    reference = Reference(target.method, [], target.path, each=replica is not None)
+    if producer := target.producer:
+        if nodes[producer].replicas and replica is None:
+            fix = f"Name a component that aggregates it, or one replica, as {producer.id}0."
+            raise scopes.refuse(where, f"the key-output {draft.name!r} names a replicated component.", fix)
+        reference.producer, reference.stage = producer.name, producer.stage
+        if producer.loop:
+            reference.loop, reference.iteration = loop_name(producer.loop), "last"
+    return KeyOutput(draft.name, reference, replica, draft.description, draft.type)
+
+
+def read_interface(item: Located, scopes: Scopes, outputs: list[KeyOutput]) -> Interface:
+    shapes = Shapes(scopes.findings)
+    top = shapes.mapping(item, "interface", ("description", "inputSpec", "propertiesSpec", "id"))
+    spec = shapes.section(top, "inputSpec", ("namingScheme", "inputExtractionMethod", "hasAdditionalData"))
+    inputs = _extraction(
+        shapes, "", at(spec, "inputExtractionMethod"), ("csvColumn", "hookGetInputIds"), None
+    )
+    properties = []
+    for each in shapes.items(at(top, "propertiesSpec"), "propertiesSpec"):
+        entry = shapes.mapping(each, "a property", ("name", "description", "propertyExtractionMethod"))
+        name, method = shapes.text(entry, "name", required=True), at(entry, "propertyExtractionMethod")
+        by_name = dict.fromkeys(draft.name for draft in scopes.document.outputs) | {
+            o.name: o for o in outputs
+        }
+        properties.append(_extraction(shapes, name, method, ("csvDataFrame", "hookGetProperties"), by_name))
+    try:
+        additional = flag(shapes.text(spec, "hasAdditionalData") or "false")
+    except ValueError as error:
+        scopes.findings.error(spec.where("hasAdditionalData"), "hasAdditionalData is not valid.", str(error))
+        additional = False
+    variables = {}
+    for name, (_, where) in (scopes.package.definitions | scopes.user.everywhere).items():
+        with suppress(Unresolved):
+            variables[name] = scopes.everywhere.fixed(Located(f"%({name})s", where))
+    for extraction in (inputs, *properties):
+        with suppress(Unresolved):
+            extraction.paths = [
+                scopes.everywhere.fixed(Located(path, item.where)) for path in extraction.paths
+            ]
+    return Interface(Address("", ""), inputs, additional, properties, variables)
+
+
+def _extraction(
+    shapes: Shapes,
+    name: str,
+    item: Located,
+    kinds: tuple[str, str],
+    outputs: dict[str, KeyOutput | None] | None,
+) -> Extraction:
+    error = shapes.findings.error
+    methods = shapes.mapping(item, "an extraction method", kinds)
+    given = [kind for kind in kinds if methods.get(kind) is not None]
+    if len(given) != 1:
+        error(item.where, f"an extraction method needs exactly one of {' and '.join(kinds)}.")
+        return Extraction(name, [], None, False, {})
+    method = shapes.section(methods, given[0], ("source", "args"))
+    keys = ("path", "pathList") if outputs is None else ("path", "pathList", "keyOutput")
+    source = shapes.section(method, "source", keys)
+    if sum(bool(source.get(key)) for key in keys) != 1:
+        error(method.where("source"), f"a source needs exactly one of {', '.join(keys)}.")
+    paths = [
+        shapes.text(source, "path"),
+        *(each.value for each in shapes.texts(at(source, "pathList"), "pathList")),
+    ]
+    key = shapes.text(source, "keyOutput")
+    if key and outputs is not None and key not in outputs:
+        error(source.where("keyOutput"), f"there is no key-output {key!r}.", did_you_mean(key, outputs))
+    options: Map = shapes.section(method, "args", ("column",) if given == ["csvColumn"] else None)
+    if given == ["csvColumn"]:
+        shapes.text(options, "column", required=True)
+    plain = {str(option): value for option, value in options.items()}
+    return Extraction(name, list(filter(None, paths)), (outputs or {}).get(key), given[0] == kinds[1], plain)

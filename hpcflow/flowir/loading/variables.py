@@ -1,0 +1,233 @@
+"""Variables: their scopes, and their substitution."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterator
+
+from hpcflow.errors import HpcflowError, did_you_mean
+from hpcflow.flowir.loading.document import Document, Layer, Variables
+from hpcflow.flowir.loading.files import PackageFiles
+from hpcflow.flowir.loading.findings import Findings, Located
+from hpcflow.flowir.mentions import trailing_name
+from hpcflow.flowir.text import ITERATION, REPLICA, Counter, Pick, Text, joined, render
+from hpcflow.yaml_source import read_yaml
+
+MAX_NESTING = 64
+MAX_LENGTH = 8 << 20
+USE = r"%\(([\w.-]+)\)"
+_USE_OR_FILE = re.compile(USE + r"(s?)|:ref(?=\[)")
+_INDEX = re.compile(rf"\[(\d+|{USE}s(?:\[(?:\d+|{USE}s)\])?)\]")
+_BUILT_IN = {
+    REPLICA: "It exists only in replicated components, and a global variable cannot use it.",
+    ITERATION: "It exists only inside a DoWhile, and a global variable cannot use it.",
+}
+
+
+class Unresolved(Exception):
+    """A value could not be worked out. The cause has been reported."""
+
+
+class Scope:
+    """A variable that uses others is resolved in the scope that defines it, not where it is used."""
+
+    def __init__(
+        self, scopes: Scopes, definitions: Variables, parent: Scope | None, counters: Collection[str] = ()
+    ) -> None:
+        self.scopes, self.definitions, self.parent, self.counters = scopes, definitions, parent, counters
+        self.values: dict[str, Text] = {}
+        self.read: set[str] = set()
+
+    def chain(self) -> Iterator[Scope]:
+        yield self
+        if self.parent:
+            yield from self.parent.chain()
+
+    def definition(self, name: str) -> Located | None:
+        return next((scope.definitions[name] for scope in self.chain() if name in scope.definitions), None)
+
+    def lookup(self, name: str, where: str, trail: tuple[str, ...] = ()) -> Text:
+        if name in self.counters:
+            return [Counter(name)]
+        scope = next((scope for scope in self.chain() if name in scope.definitions), None)
+        if scope is None:
+            raise self.scopes.refuse(where, f"unknown variable {name!r}.", self._advice(name))
+        self.read.add(name)
+        self.scopes.used.add(scope.definitions[name].where + name)
+        if name not in scope.values:
+            step = f"{id(scope)} {name}"
+            if step in trail:
+                names = " -> ".join(each.rpartition(" ")[2] for each in (*trail[trail.index(step) :], step))
+                raise self.scopes.refuse(where, f"the variable {name!r} is defined by itself: {names}.")
+            if len(trail) >= MAX_NESTING:
+                raise self.scopes.refuse(where, f"variables are nested more than {MAX_NESTING} deep.")
+            scope.values[name] = scope.fill(scope.definitions[name], (*trail, step))
+        return scope.values[name]
+
+    def _advice(self, name: str) -> str:
+        layers = (self.scopes.document.defaults, self.scopes.document.platform)
+        stages = [stage for layer in layers for stage, names in layer.stages.items() if name in names]
+        if name in _BUILT_IN:
+            return _BUILT_IN[name]
+        if self.parent is None and (stages or name in self.scopes.user.everywhere):
+            return "Global variables and environments see only the package's global variables."
+        if stages:
+            return f"It is defined only for stage {stages[0]}. Make it global to use it here."
+        known = [name for scope in self.chain() for name in scope.definitions]
+        return did_you_mean(name, known, f"Define it under variables, or pass --set {name}=VALUE.")
+
+    def fill(self, item: Located, trail: tuple[str, ...] = ()) -> Text:
+        source: str = item.value
+        if "%(" not in source and "[" not in source:
+            return source
+        pieces: list[Text] = []
+        value: Text
+        position = size = 0
+        while match := _USE_OR_FILE.search(source, position):
+            pieces.append(source[position : match.start()])
+            index = _INDEX.match(source, match.end())
+            position = (index or match).end()
+            if not match[1]:
+                array, value = self._file_before(pieces) if index else ("", match[0])
+            elif match[2]:
+                array, value = match[1], self.lookup(match[1], item.where, trail)
+            else:
+                raise self.scopes.refuse(item.where, f"{match[0]} is not complete.", f"Write {match[0]}s.")
+            if index:
+                value = self._pick(array, value, self.fill(Located(index[1], item.where), trail), item.where)
+            size += _size(value)
+            if size > MAX_LENGTH:
+                raise self.scopes.refuse(item.where, f"this expands to more than {MAX_LENGTH >> 20} MiB.")
+            pieces.append(value)
+        return joined(*pieces, source[position:])
+
+    def fixed(self, item: Located) -> str:
+        """A value that must be the same for all the tasks of a component."""
+        text = self.fill(item)
+        if not isinstance(text, str):
+            cause = f"{item.value!r} cannot depend on the replica or the iteration here."
+            raise self.scopes.refuse(item.where, cause)
+        return text
+
+    @staticmethod
+    def _file_before(pieces: list[Text]) -> tuple[str, str]:
+        """Take the path of `path:ref[index]` off the end of `pieces`."""
+        tail: list[str] = []
+        while pieces and isinstance(piece := pieces[-1], str):
+            tail.append(name := trailing_name(piece))
+            pieces.pop()
+            if name != piece:
+                pieces.append(piece.removesuffix(name))
+                break
+        path = "".join(reversed(tail))
+        return path, f"{path}:ref"
+
+    def _pick(self, array: str, value: Text, index: Text, where: str) -> Text:
+        if not isinstance(value, str):
+            return [Pick(array, index, [], value)]
+        items = self.scopes.items_of(value, where)
+        if items is None:  # the file is not needed until the run is checked
+            return joined(f"{value.removesuffix(':ref')}[", index, "]")
+        pick: Text = [Pick(array, index, items)]
+        try:
+            return render(pick, {}) if isinstance(index, str) else pick
+        except HpcflowError as error:
+            raise self.scopes.refuse(where, str(error)) from None
+
+
+def _size(text: Text) -> int:
+    if isinstance(text, str):
+        return len(text)
+    return sum(
+        len(part)
+        if isinstance(part, str)
+        else 100 + (_size(part.words) + _size(part.index) if isinstance(part, Pick) else 0)
+        for part in text
+    )
+
+
+class Scopes:
+    """The scopes of one workflow."""
+
+    def __init__(self, document: Document, user: Layer, files: PackageFiles, findings: Findings) -> None:
+        self.document, self.user, self.files, self.findings = document, user, files, findings
+        self.used: set[str] = set()  # definitions, by place and name
+        self.indexed: dict[str, str] = {}  # files that serve as arrays, and where they first do
+        self.package = Scope(self, document.defaults.everywhere | document.platform.everywhere, None)
+        self.everywhere = Scope(self, user.everywhere, self.package)
+        self._stages: dict[tuple[int, tuple[str, ...]], Scope] = {}
+        self._arrays: dict[str, list[str] | None] = {}
+
+    def refuse(self, where: str, cause: str, fix: str = "") -> Unresolved:
+        self.findings.error(where, cause, fix)
+        return Unresolved()
+
+    def stage(self, number: int, counters: tuple[str, ...] = ()) -> Scope:
+        if (number, counters) not in self._stages:
+            platform, defaults = self.document.platform, self.document.defaults.stages.get(number, {})
+            definitions = {name: item for name, item in defaults.items() if name not in platform.everywhere}
+            definitions |= platform.stages.get(number, {})
+            definitions |= self.user.everywhere | self.user.stages.get(number, {})
+            self._stages[number, counters] = Scope(self, definitions, self.package, counters)
+        return self._stages[number, counters]
+
+    def component(self, stage: int, variables: Variables, counters: tuple[str, ...]) -> Scope:
+        parent = self.stage(stage, counters)
+        return Scope(self, variables, parent, counters) if variables else parent
+
+    def items_of(self, value: str, where: str) -> list[str] | None:
+        """A value's words, or the lines of the file that it names. None if that file is not there yet."""
+        if value not in self._arrays:
+            self._arrays[value] = self._read_items(value, where)
+        return self._arrays[value]
+
+    def _read_items(self, value: str, where: str) -> list[str] | None:
+        path = value.removesuffix(":ref")
+        source = self.files.locate(path)
+        is_file = os.path.isfile(source)
+        if not is_file and (len(value.split()) != 1 or (path == value and not path.startswith("input/"))):
+            return value.split()
+        if not self.files.holds(path) and not is_file:
+            fix = (
+                "Only files of the package and inputs can be indexed; read a producer's file in the command."
+            )
+            raise self.refuse(where, f"{path!r} cannot be used as an array.", fix)
+        self.indexed[path] = where
+        if not is_file:
+            return None
+        if path.endswith((".yaml", ".yml")):
+            items = read_yaml(source)
+            if not isinstance(items, list):
+                raise self.refuse(where, f"{path} is used as an array, but does not hold a list.")
+            return [str(item) for item in items]
+        try:
+            with open(source, encoding="utf-8-sig") as file:
+                return [line.strip() for line in file]
+        except (OSError, UnicodeError) as error:
+            raise self.refuse(where, f"{path} cannot be read as lines of UTF-8 text: {error}.") from None
+
+    def review_user_values(self, *, seen_by_hooks: bool) -> None:
+        """Tell the user of values that do not reach all that they seem to."""
+        layers = (self.document.defaults, self.document.platform)
+        known = {
+            name for layer in layers for names in (layer.everywhere, *layer.stages.values()) for name in names
+        }
+        known.update(name for draft in self.document.drafts for name in draft.variables)
+        for definitions in (self.user.everywhere, *self.user.stages.values()):
+            for name, (_, where) in definitions.items():
+                if name in self.package.read:
+                    self.findings.warn(
+                        where,
+                        f"your value of {name!r} does not reach the global variables and environments that "
+                        "use it: as in ST4SD, they keep the package's value. Set those variables too.",
+                    )
+                elif where + name in self.used or seen_by_hooks or name == "stage-name":
+                    continue
+                elif name not in known and where == "--set":
+                    self.findings.error(
+                        where, f"the workflow has no variable {name!r}.", did_you_mean(name, known)
+                    )
+                else:
+                    advice = "" if name in known else did_you_mean(name, known)
+                    self.findings.warn(where, f"no component reads this value of {name!r}. {advice}".rstrip())

@@ -1,0 +1,1 @@
+"""What runs in workers. Every task pays for these imports, so they stay light."""

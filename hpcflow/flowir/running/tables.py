@@ -1,0 +1,122 @@
+"""Reads the interface's input ids and properties. Runs in the hooks' process, in the instance."""
+
+from __future__ import annotations
+
+import csv
+import importlib
+import json
+import os
+from typing import Any
+
+import msgspec
+
+from hpcflow.errors import HpcflowError, did_you_mean
+from hpcflow.flowir.running.hook_host import hook
+from hpcflow.flowir.summary import Extraction, Interface, loop_lengths
+from hpcflow.instance.files import write_whole
+
+ID = "input-id"
+HOOKS = "interface.py"
+
+
+def write_input_ids(payload: str) -> None:
+    interface = msgspec.json.decode(payload, type=Interface)
+    ids: list[str] = []
+    for path in _paths(interface.inputs):
+        if interface.inputs.hooked:
+            ids += map(str, hook(HOOKS, "get_input_ids")(path, interface.variables))
+        else:
+            ids += _column(path, str(interface.inputs.options["column"]))
+    find = hook(HOOKS, "get_additional_input_data") if interface.additional_data else None
+    additional = {each: find(each, os.getcwd()) for each in ids} if find else {}
+    write_whole("output/input-ids.json", [json.dumps(ids).encode()])
+    write_whole("output/additional_input_data.json", [json.dumps(additional).encode()])
+
+
+def write_properties(payload: str) -> None:
+    interface = msgspec.json.decode(payload, type=Interface)
+    pandas = importlib.import_module("pandas")
+    table: Any = None
+    for extraction in interface.properties:
+        frames = [_frame(pandas, interface, extraction, path) for path in _paths(extraction)]
+        frame = pandas.concat(frames, ignore_index=True)
+        # An id may have several rows: the first of one property goes with the first of the next.
+        frame = frame.set_index([ID, frame.groupby(ID, dropna=False).cumcount()])
+        if table is not None:
+            # A column that two tables share comes from the one whose property it is, or else from the first.
+            table = table.reindex(table.index.append(frame.index).unique())
+            for column in frame.columns:
+                if column not in table.columns or column == extraction.name.lower():
+                    table[column] = frame[column]
+        else:
+            table = frame.copy()
+    text = table.droplevel(1).reset_index().to_csv(sep=";", index=False)
+    write_whole("output/properties.csv", [text.encode()])
+
+
+def _paths(extraction: Extraction) -> list[str]:
+    output = extraction.key_output
+    paths = [
+        os.path.abspath(path) for path in ([output.path(loop_lengths("."))] if output else extraction.paths)
+    ]
+    for path in paths:
+        if not os.path.exists(path):
+            raise HpcflowError(f"there is no {path}.")
+    return paths
+
+
+def _separator(path: str, wanted: set[str]) -> str:
+    """The one that gives the header a wanted column. Sniffing would split a lone column at a letter."""
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        header = next((line for line in file if line.strip()), "")
+
+    def fit(separator: str) -> tuple[bool, int]:
+        names = next(csv.reader([header], delimiter=separator, skipinitialspace=True), [])
+        return any(name.strip().lower() in wanted for name in names), len(names)
+
+    return max(",;\t| ", key=lambda separator: (fit(separator)[0], separator != " " and fit(separator)[1]))
+
+
+def _column(path: str, column: str) -> list[str]:
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        reader = csv.reader(file, delimiter=_separator(path, {column.lower()}), skipinitialspace=True)
+        rows = [[cell.strip() for cell in row] for row in reader if "".join(row).strip()]
+    header = rows[0] if rows else []
+    if column not in header:
+        fix = did_you_mean(column, header, f"Its first row has {', '.join(header) or 'nothing'}.")
+        raise HpcflowError(f"{path} has no column {column!r}. {fix}")
+    index = header.index(column)
+    return [row[index] if index < len(row) else "" for row in rows[1:]]
+
+
+def _frame(pandas: Any, interface: Interface, extraction: Extraction, path: str) -> Any:
+    name = extraction.name
+    if extraction.hooked:
+        ids = next(iter(_paths(interface.inputs)))
+        frame = hook(HOOKS, "get_properties")(name, path, ids, interface.variables)
+        if not isinstance(frame, pandas.DataFrame):
+            raise HpcflowError(f"get_properties gave a {type(frame).__name__} for {name}, not a DataFrame.")
+    else:
+        options = dict(extraction.options)
+        renames = options.pop("renameColumns", None) or {}
+        id_columns = [ID, *(old for old, new in renames.items() if str(new).lower() == ID)]
+        if not options.keys() & {"sep", "delimiter"}:
+            options["sep"] = _separator(path, {column.lower() for column in id_columns})
+        # Ids stay as written: 007 is not 7, and NA is sodium.
+        defaults = {"converters": dict.fromkeys(id_columns, str), "float_precision": "round_trip"}
+        if (
+            options.get("engine") == "python"
+            or len(options.get("sep") or "??") > 1
+            or "skipfooter" in options
+        ):
+            del defaults["float_precision"]
+        frame = pandas.read_csv(path, **defaults | options).rename(columns=renames)
+    frame = frame.rename(columns=lambda column: str(column).strip().lower())
+    for column in (ID, name.lower()):
+        if column not in frame.columns:
+            raise HpcflowError(
+                f"the table for {name} has no column {column!r}, only {', '.join(frame.columns)}."
+            )
+    return frame.astype(
+        {column: object for column in frame.columns if frame[column].dtype.kind in "iub"}
+    ).astype({ID: str})
