@@ -15,6 +15,7 @@ from hpcflow.branching.members import (
 from hpcflow.branching.nodes import Node, node
 from hpcflow.branching.references import Phi
 from hpcflow.branching.roots import Runner
+from hpcflow.branching.running import checkpoint
 from hpcflow.branching.workflows import workflow
 from hpcflow.graph.resources import Resources
 
@@ -25,6 +26,7 @@ __all__ = [
     "Runner",
     "_if",
     "branch",
+    "checkpoint",
     "define",
     "dynamical_workflow_generator",
     "dynamical_workflow_generator_task",

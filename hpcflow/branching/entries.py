@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Raw, json
 
+from hpcflow.branching import running
 from hpcflow.branching.members import INIT
 from hpcflow.branching.mistakes import Mistake, blame
 from hpcflow.branching.nodes import Node
@@ -32,11 +33,14 @@ def _entry(run: Callable[[Context, Call], None]) -> Callable[[Context], Outcome 
     def entry(ctx: Context) -> Outcome | None:
         open_code(ctx.root)
         spec = _decode_call(ctx.group.payload)
+        running.current = ctx
         try:
             return guarded(lambda: run(ctx, spec))
         except InputError as error:
             problems = blame(error, spec.subject, ctx.group.origin)
             return Outcome("error", 1, "\n".join(map(str, problems)), then="fail")
+        finally:
+            running.current = None
 
     return entry
 

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import json
 
 from hpcflow.branching import payloads
 from hpcflow.branching.cells import Cell, Cells
+from hpcflow.branching.contents import Lister
+from hpcflow.branching.creation import Creator
 from hpcflow.branching.exchange import Exchange
-from hpcflow.branching.groups import Function, Slot, call_group, failing_group, gather_group
+from hpcflow.branching.groups import Slot
 from hpcflow.branching.members import ENTRY, INIT, Member
-from hpcflow.branching.mistakes import Mistake, blame, users
+from hpcflow.branching.mistakes import Mistake, users
 from hpcflow.branching.nodes import Node
 from hpcflow.branching.patterns import matches
 from hpcflow.branching.resolution import Resolver
 from hpcflow.branching.scopes import Contents, Fan, Gate, Place, Scope, Stopped, Viewpoint, Visit
 from hpcflow.branching.seeds import Seed
 from hpcflow.branching.structure import Branch
-from hpcflow.branching.targets import known_function
-from hpcflow.branching.terms import Template, Term, template
-from hpcflow.branching.workflows import node_of, subworkflow_of
+from hpcflow.branching.terms import Term
+from hpcflow.branching.workflows import subworkflow_of
 from hpcflow.errors import HpcflowError, InputError, Problem
 from hpcflow.graph.model import Group
-from hpcflow.usercode.fingerprints import fingerprint
 from hpcflow.usercode.values import unpack
 
 MAX_DEPTH = 1000
@@ -38,10 +38,8 @@ class Evaluation:
         self._root = root
         self._cells = Cells(passed_on=(InputError, Stopped))
         self.exchange = Exchange(self._cells)
-        self._resolver = Resolver(root, self._cells, self.exchange)
-        self._named: dict[str, Function] = {}
-        self._choices: dict[Member[Any], Template] = {}
-        self._read: set[str] = set()  # the tasks whose output another task takes
+        self._creator = Creator(root, Resolver(root, self._cells, self.exchange), self.exchange)
+        self._lister = Lister(self._cells, self.exchange)
         siblings: dict[int, Scope] = {}
         given_at = Viewpoint(siblings=siblings)
         self._roots = [self._enter(name, instance, given_at, 1, ()) for name, instance in roots]
@@ -68,7 +66,7 @@ class Evaluation:
                     name = visit.name_of(member.name)
                     own = [name] if member.kind == "task" and not member.choice else []
                     names = own + [f"{name}/{result}" for result in member.results]
-                    yield from (each for each in names if each not in self._read)
+                    yield from (each for each in names if each not in self._creator.read)
 
     # Control flow
 
@@ -96,7 +94,7 @@ class Evaluation:
     def _visit(self, scope: Scope, branch: Branch, gate: Gate) -> Visit:
         visit = Visit(scope, branch, gate)
         scope.visits.append(visit)
-        make = {"task": self._task, "subworkflow": self._subworkflow, "generator": self._generator}
+        make = {"task": self._creator.task, "subworkflow": self._subworkflow, "generator": self._generator}
         for member in branch.members:
             name = visit.name_of(member.name)
             slot = Slot(name, scope.structure.subject(member, name), member.origin, gate)
@@ -116,7 +114,9 @@ class Evaluation:
         try:
             if branch.jump:
                 # A task's jump needs no wait here, as the gate holds the next branch back.
-                nested = await self._gathered([place for place in places if not isinstance(place, Term)])
+                nested = await self._lister.contents(
+                    [place for place in places if not isinstance(place, Term)]
+                )
                 await self.exchange.success(
                     [*nested.tasks, *nested.machinery, *(gate if branch.endless else ())]
                 )
@@ -133,7 +133,7 @@ class Evaluation:
             member = branch.exits[0]
             name = visit.name_of(member.name)
             slot = Slot(f"{name} (next branch)", structure.subject(member, name), member.origin, gate)
-            raise self._stop(slot, error) from None
+            raise self._creator.stop(slot, error) from None
         return following, gate
 
     # Members
@@ -144,13 +144,13 @@ class Evaluation:
         try:
             instance = subworkflow_of(scope.instance, member)
         except InputError as error:
-            raise self._stop(slot, error) from None
+            raise self._creator.stop(slot, error) from None
         return self._enter(slot.name, instance, viewpoint, scope.depth + 1, slot.gate)
 
     async def _generator(self, slot: Slot, member: Member[Any], viewpoint: Viewpoint) -> Place:
         fan = Fan(slot.name)
         init = slot._replace(name=f"{slot.name}/{INIT}")
-        started = self._cells.start(self._task(init, member, viewpoint), init.name)
+        started = self._cells.start(self._creator.task(init, member, viewpoint), init.name)
         assert viewpoint.visit
         fan.contents = self._cells.start(self._grow(slot, started, viewpoint.visit.scope.depth + 1))
         for result, patterns in member.results.items():
@@ -161,7 +161,11 @@ class Evaluation:
 
     async def _grow(self, slot: Slot, started: Cell[Term], depth: int) -> Contents:
         init = (await started).task
-        seeds: list[Seed] = unpack(self._root, await self.exchange.output(init, payloads.YIELDED))
+        yielded = await self.exchange.output(init, payloads.YIELDED)
+        try:
+            seeds: list[Seed] = users(unpack, self._root, yielded)
+        except InputError as error:
+            raise self._creator.stop(slot, error) from None
         siblings: dict[int, Scope] = {}
         given_at = Viewpoint(siblings=siblings)
         places: list[Place | Cell[Place]] = []
@@ -169,11 +173,11 @@ class Evaluation:
             name = f"{slot.name}/{name}"
             if isinstance(item, Node):
                 own = Slot(name, f"{slot.subject}, task {name}", slot.origin, (init,))
-                places.append(self._cells.start(self._task(own, item, given_at), name))
+                places.append(self._cells.start(self._creator.task(own, item, given_at), name))
             else:
                 siblings[id(item)] = scope = self._enter(name, item, given_at, depth, (init,))
                 places.append(scope)
-        return await self._gathered(places)
+        return await self._lister.contents(places)
 
     async def _result(self, slot: Slot, fan: Fan, patterns: tuple[str, ...]) -> Term:
         prefix = f"{fan.name}/"
@@ -181,95 +185,10 @@ class Evaluation:
             tasks = sorted(
                 name for name in (await fan.contents).tasks if matches(name[len(prefix) :], patterns)
             )
-            self._create(gather_group(slot, prefix, patterns, tasks))
+            self._creator.result(slot, prefix, patterns, tasks)
         except (InputError, Stopped) as error:
-            self._fail(slot, error)
+            self._creator.failure(slot, error)
         return Term(slot.name)
-
-    async def _gathered(self, places: Iterable[Place | Cell[Place]]) -> Contents:
-        """All tasks in these places, once every control flow in them has ended."""
-        contents = Contents([], [])
-        # Started together, so that their questions share one round trip.
-        parts = [self._contents(await each if isinstance(each, Cell) else each, contents) for each in places]
-        for part in filter(None, parts):
-            inner = await part
-            contents.tasks.extend(inner.tasks)
-            contents.machinery.extend(inner.machinery)
-        return contents
-
-    def _contents(self, place: Place, into: Contents) -> Cell[Contents] | None:
-        if isinstance(place, Term):
-            into.tasks.append(place.task)
-            return None
-        if isinstance(place, Fan):
-            return self._cells.start(self._fan_contents(place))
-        place.contents = place.contents or self._cells.start(self._scope_contents(place))
-        return place.contents
-
-    async def _scope_contents(self, scope: Scope) -> Contents:
-        await self.exchange.end_of(scope)
-        return await self._gathered([cell for visit in scope.visits for cell in visit.members.values()])
-
-    async def _fan_contents(self, fan: Fan) -> Contents:
-        yielded = await fan.contents
-        results = [(await result).task for result in fan.results.values()]
-        return Contents(yielded.tasks, [f"{fan.name}/{INIT}", *results, *yielded.machinery])
-
-    # Tasks
-
-    async def _task(self, slot: Slot, source: Member[Any] | Node[Any], viewpoint: Viewpoint) -> Term:
-        """Create a task. If it has a mistake it is created all the same, to fail in its turn."""
-        try:
-            choice = results = None
-            if isinstance(source, Node):
-                node = source
-            else:
-                assert viewpoint.visit
-                node = node_of(viewpoint.visit.scope.instance, source)
-                choice = self._choice(source)
-                results = tuple(source.results) if source.kind == "generator" else None
-            function = await self._function(node, viewpoint)
-            arguments = {
-                key: await self._resolver.term(given, viewpoint, f"the argument {key!r}")
-                for key, given in node.arguments.items()
-            }
-            resources = node.resources or source.resources
-            self._create(call_group(slot, function, arguments, resources, choice, results))
-        except (InputError, Stopped) as error:
-            self._fail(slot, error)
-        return Term(slot.name)
-
-    def _choice(self, member: Member[Any]) -> Template | None:
-        if member.choice and member not in self._choices:
-            self._choices[member] = template(self._root, tuple(member.choice), "its @tb._if", data=False)
-        return self._choices.get(member)
-
-    async def _function(self, node: Node[Any], viewpoint: Viewpoint) -> Function:
-        target = node.target
-        if isinstance(target, str):
-            if target not in self._named:
-                code = users(fingerprint, known_function(target) or target, self._root)
-                self._named[target] = Function(target, code, None)
-            return self._named[target]
-        packed = template(self._root, target, "its target", data=False, text=node.label)
-        term = await self._resolver.filled(packed, viewpoint)
-        return Function(node.label, term.digest, term)
-
-    def _create(self, group: Group) -> None:
-        self._read.update(need.producer for need in group.needs if not need.control)
-        self.exchange.groups.append(group)
-
-    def _fail(self, slot: Slot, error: InputError | Stopped) -> None:
-        if isinstance(error, Stopped):  # listed, and cancelled by the engine
-            slot = slot._replace(gate=tuple(dict.fromkeys([*slot.gate, error.culprit])))
-            error = Mistake(f"it cannot run, since {error.culprit} did not succeed.")
-        self._create(failing_group(slot, blame(error, slot.subject, slot.origin)))
-
-    def _stop(self, slot: Slot, error: InputError) -> Stopped:
-        """Report a mistake that belongs to no task."""
-        self._fail(slot, error)
-        self.exchange.groups[-1].hidden = True
-        return Stopped(slot.name)
 
 
 def _check_room(last: Visit | None) -> None:

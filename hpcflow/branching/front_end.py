@@ -12,12 +12,11 @@ from hpcflow.branching import payloads
 from hpcflow.branching.evaluation import Evaluation
 from hpcflow.branching.groups import BESIDE_THE_HEAD
 from hpcflow.branching.launch import working_in
-from hpcflow.branching.loading import find_roots, refuse_taskblaster
+from hpcflow.branching.loading import find_roots, read_project
 from hpcflow.branching.mistakes import blame
 from hpcflow.branching.plans import plan_of
 from hpcflow.branching.seeds import Seed, sealed
 from hpcflow.branching.survey import Survey
-from hpcflow.branching.targets import TASKS
 from hpcflow.branching.workflows import structure_of
 from hpcflow.errors import InputError, Problem
 from hpcflow.graph.front_end import Conclusion, Progress, Request
@@ -25,7 +24,6 @@ from hpcflow.graph.model import NULL, Group
 from hpcflow.graph.values import Value
 from hpcflow.usercode.fingerprints import fingerprint_plain
 from hpcflow.usercode.importing import import_script
-from hpcflow.usercode.sources import read_sources
 from hpcflow.usercode.values import Unsendable, pack
 
 _MAX_RESULTS = 40
@@ -34,8 +32,7 @@ _MAX_RESULTS = 40
 class BranchingWorkflow:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._sources = read_sources(request.source, request.cwd, modules=[TASKS])
-        refuse_taskblaster(self._sources)
+        self._sources = read_project(request.source, request.cwd)
         self.roots: list[Seed] = find_roots(import_script(self._sources), request.source, request.settings)
         self.survey = Survey(root for _, root in self.roots)
         if self.survey.errors:
@@ -46,7 +43,8 @@ class BranchingWorkflow:
 
     def outline(self) -> Sequence[Group]:
         with working_in(self._request.cwd), contextlib.closing(Evaluation("", self.roots)) as evaluation:
-            return [group for batch in evaluation.advance() for group in batch]
+            groups = [group for batch in evaluation.advance() for group in batch]
+        return [*groups, self._evaluator(NULL)] if evaluation.exchange.unanswered else groups
 
     def plan(self) -> Mapping[str, object]:
         return plan_of(self.roots, self.survey)

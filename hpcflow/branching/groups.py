@@ -72,12 +72,12 @@ def gather_group(slot: Slot, prefix: str, patterns: tuple[str, ...], tasks: Sequ
     return group
 
 
-def failing_group(slot: Slot, problems: Iterable[Problem]) -> Group:
+def failing_group(slot: Slot, problems: Iterable[Problem], hidden: bool) -> Group:
     """A task that reports a mistake in the workflow, once control has really got that far."""
     message = "\n".join(map(str, problems))
     group = _group(slot, payloads.FAIL, payloads.Failure(message), ())
     group.fingerprint = digest(message.encode(errors="replace"))
-    group.resources = BESIDE_THE_HEAD
+    group.resources, group.hidden = BESIDE_THE_HEAD, hidden
     return group
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 
@@ -13,14 +15,27 @@ from hpcflow.branching.mistakes import place, users
 from hpcflow.branching.references import brief
 from hpcflow.branching.roots import Runner
 from hpcflow.branching.seeds import Seed, clashes
+from hpcflow.branching.targets import TASKS
 from hpcflow.branching.workflows import arguments_of, known_variables, structure_of, supplied
 from hpcflow.errors import InputError, Problem, did_you_mean
-from hpcflow.usercode.sources import Sources
+from hpcflow.usercode.sources import Sources, read_sources
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def refuse_taskblaster(sources: Sources) -> None:
+def read_project(script: str, cwd: str) -> Sources:
+    """The workflow file and its tasks.py, which is beside it or in the launch folder above it."""
+    sources = read_sources(script, cwd, modules=[TASKS])
+    above = sources.script.startswith(f"{cwd}/") and os.path.isfile(f"{cwd}/{TASKS}.py")
+    if above and not sources.find_module(TASKS):
+        sys.path.insert(0, sources.folder)
+        sources.folder = cwd
+        sources.include([TASKS])
+    _refuse_taskblaster(sources)
+    return sources
+
+
+def _refuse_taskblaster(sources: Sources) -> None:
     problems = [
         Problem(
             "this imports TaskBlaster itself.",
@@ -28,7 +43,8 @@ def refuse_taskblaster(sources: Sources) -> None:
             place(path, text.count(b"\n", 0, found.start()) + 1),
         )
         for path, text in sources.files.items()
-        if (found := re.search(rb"(?m)^(?:import|from) +taskblaster\b", text))
+        if path in (sources.script, sources.find_module(TASKS))
+        and (found := re.search(rb"(?m)^(?:import|from) +taskblaster\b", text))
     ]
     if problems:
         raise InputError(*problems)

@@ -74,7 +74,7 @@ class Member(Attribute[T]):
         return f"the {self.kind} {getattr(self.method, '__qualname__', self.name)}"
 
 
-def var(*, default: Any = REQUIRED) -> Any:
+def var(default: Any = REQUIRED) -> Any:
     """A keyword of the workflow's constructor, which is required unless it has a default."""
     return Variable(default)
 

@@ -23,6 +23,10 @@ class Mistake(InputError):
         super().__init__(Problem(cause, fix, where))
 
 
+class Invalid(InputError):
+    """A mistake that stops a workflow from loading, even in a branch that may never be visited."""
+
+
 def caller() -> str:
     """The "file:line" from which the user's code called into this package."""
     frame: FrameType = sys._getframe(1)

@@ -55,6 +55,7 @@ def _member(member: Member[Any], sketch: Sketch, labels: Mapping[Structure, str]
         "workflow": sketch.nested and labels.get(sketch.nested),
         "arguments": _texts(sketch.arguments),
         "uses": sorted({use.name for use in sketch.uses}),
+        "fixedpoint": member.fixed_point,
         "jump": member.jump,
         "if": member.choice and {brief(result): target for result, target in member.choice.routes.items()},
         "results": member.results,

@@ -91,10 +91,21 @@ class Resolver:
     def _variable(self, scope: Scope, name: str) -> Cell[Place]:
         # Each is traced once, in a coroutine of its own: a chain of any length then costs no stack.
         if name not in scope.variables:
-            given = arguments_of(scope.instance).get(name, scope.structure.variables[name].default)
             label = f"the variable {scope.prefix}{name}"
-            scope.variables[name] = self._cells.start(self._place(given, scope.given_at, label), label)
+            scope.variables[name] = self._cells.start(self._given(scope, name, label), label)
         return scope.variables[name]
+
+    async def _given(self, scope: Scope, name: str, label: str) -> Place:
+        given = arguments_of(scope.instance).get(name, scope.structure.variables[name].default)
+        visit, member = scope.given_at.visit, scope.given_at.member
+        try:
+            return await self._place(given, scope.given_at, "its value")
+        except Mistake as mistake:
+            cause, fix, where = mistake.problems[0]
+            if where:
+                raise
+            where = visit.scope.structure.members[member].origin if visit else scope.structure.origin
+            raise Mistake(f"{label}: {cause}", fix, where) from None
 
     async def _within(self, scope: Scope, name: str) -> Place:
         """A member or variable, as seen from outside its workflow."""

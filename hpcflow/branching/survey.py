@@ -7,14 +7,14 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from hpcflow.branching.members import Member
-from hpcflow.branching.mistakes import Mistake, blame
+from hpcflow.branching.mistakes import Invalid, Mistake, blame
 from hpcflow.branching.nodes import Node
 from hpcflow.branching.references import Reference
 from hpcflow.branching.resolution import phi_argument
 from hpcflow.branching.structure import Structure
 from hpcflow.branching.targets import check_role, known_function
 from hpcflow.branching.terms import template
-from hpcflow.branching.workflows import WrongVariables, arguments_of, node_of, structure_of, subworkflow_of
+from hpcflow.branching.workflows import arguments_of, node_of, structure_of, subworkflow_of
 from hpcflow.errors import InputError, Problem, did_you_mean
 
 _MAX_CLASSES = 2000  # a function that makes classes could go on for ever
@@ -44,6 +44,7 @@ class Survey:
         self.sketches: dict[Structure, dict[str, Sketch]] = {}  # by workflow and member
         self.errors: list[Problem] = []
         self.doubts: list[Problem] = []  # mistakes that fail a task only if its branch is visited
+        self._reported: set[tuple[Problem, ...]] = set()
         self._instances = list(roots)
         for instance in self._instances:
             structure = structure_of(instance)
@@ -70,8 +71,11 @@ class Survey:
                 check_role(function, sketch.node.label, member.kind == "generator")
                 _check_keywords(function, sketch.node)
         except InputError as error:
-            found = self.errors if isinstance(error, WrongVariables) else self.doubts
-            found += blame(error, subject, member.origin)
+            if not isinstance(error, Invalid):
+                self.doubts += blame(error, subject, member.origin)
+            elif error.problems not in self._reported:  # a broken tasks.py is met by every task
+                self._reported.add(error.problems)
+                self.errors += blame(error, subject, member.origin)
         return sketch
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from hpcflow.branching.launch import working_in
 from hpcflow.branching.members import GENERATES
-from hpcflow.branching.mistakes import Mistake, users
+from hpcflow.branching.mistakes import Invalid, Mistake, users
 from hpcflow.branching.nodes import Target
-from hpcflow.errors import did_you_mean
+from hpcflow.errors import InputError, did_you_mean
 from hpcflow.usercode.importing import active_code
 
 TASKS = "tasks"
@@ -37,7 +37,10 @@ def find_target(name: str) -> Callable[..., Any]:
         return define
     module_name, _, path = name.rpartition(":" if ":" in name else ".")
     module_name = module_name or TASKS
-    found = sys.modules.get(module_name) or users(_imported, module_name)
+    try:
+        found = sys.modules.get(module_name) or users(_imported, module_name)
+    except InputError as error:
+        raise Invalid(*error.problems) from None
     if found is None:
         cause = f"the target {name!r} was not found: there is no module {module_name!r}."
         fix = "Install it, or put it beside the workflow file."

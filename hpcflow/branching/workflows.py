@@ -7,11 +7,11 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hpcflow.branching.members import REQUIRED, Attribute, Member, var
-from hpcflow.branching.mistakes import Mistake, caller, users
+from hpcflow.branching.mistakes import Invalid, Mistake, caller, users
 from hpcflow.branching.nodes import Node
-from hpcflow.branching.references import Phi, brief
+from hpcflow.branching.references import Phi, brief, holes
 from hpcflow.branching.structure import Structure
-from hpcflow.errors import InputError, Problem, did_you_mean
+from hpcflow.errors import Problem, did_you_mean
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -27,10 +27,6 @@ T = TypeVar("T")
 supplied: ContextVar[Collection[str]] = ContextVar("supplied", default=())
 
 
-class WrongVariables(InputError):
-    """A workflow was constructed with a variable too few or too many."""
-
-
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(var,))
 def workflow(cls: type[T]) -> type[T]:
     """Make a workflow of a class that holds variables, tasks, subworkflows and generators."""
@@ -43,9 +39,15 @@ def workflow(cls: type[T]) -> type[T]:
         if name in vars(cls):
             problems.append(Problem(f"workflow {cls.__name__} cannot define {name}.", fix, structure.origin))
     if problems:
-        raise InputError(*problems)
-    for name, added in (("_structure_", structure), ("__init__", _construct), ("Phi", staticmethod(Phi))):
-        setattr(cls, name, added)
+        raise Invalid(*problems)
+    added = {
+        "_structure_": structure,
+        "__init__": _construct,
+        "__getstate__": _state,
+        "Phi": staticmethod(Phi),
+    }
+    for name, attribute in added.items():
+        setattr(cls, name, attribute)
     return cls
 
 
@@ -54,13 +56,13 @@ def _attributes(cls: type) -> Iterator[tuple[str, Attribute[Any]]]:
     for name, attribute in visible.items():
         if isinstance(attribute, Attribute):
             if attribute.name not in ("", name):  # one object under a second name
-                attribute = shallow_copy(attribute)
+                attribute = _shallow_copy(attribute)
                 setattr(cls, name, attribute)
             attribute.name = name
             yield name, attribute
 
 
-def shallow_copy(original: T) -> T:
+def _shallow_copy(original: T) -> T:
     twin = object.__new__(type(original))
     vars(twin).update(vars(original))
     return twin
@@ -71,11 +73,16 @@ def _construct(self: Any, /, *args: object, **arguments: object) -> None:
     if not is_workflow(self):
         raise Mistake(f"class {name} inherits from a workflow, and needs its own @tb.workflow.", "", caller())
     self._arguments_ = arguments
-    check_variables(self, supplied.get(), positional=bool(args))
+    _check_variables(structure_of(self), arguments, positional=bool(args))
 
 
-def check_variables(instance: object, later: Collection[str] = (), positional: bool = False) -> None:
-    structure, arguments = structure_of(instance), arguments_of(instance)
+def _state(self: object) -> dict[str, object]:
+    """A method that is a node's target takes its workflow along, but not the variables."""
+    return vars(self) if holes.get(None) is None else {**vars(self), "_arguments_": {}}
+
+
+def _check_variables(structure: Structure, arguments: Collection[str], positional: bool) -> None:
+    later = supplied.get()
     name, variables = structure.name, structure.variables
     faults = [
         (
@@ -92,7 +99,7 @@ def check_variables(instance: object, later: Collection[str] = (), positional: b
     if positional:
         faults = [(f"workflow {name} takes its variables by keyword only.", known_variables(structure))]
     if faults:
-        raise WrongVariables(*(Problem(cause, fix, caller()) for cause, fix in faults))
+        raise Invalid(*(Problem(cause, fix, caller()) for cause, fix in faults))
 
 
 def known_variables(structure: Structure) -> str:

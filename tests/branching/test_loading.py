@@ -63,7 +63,8 @@ def collatz(load):
 
 
 def test_the_outline_stops_at_the_first_condition(collatz):
-    [parity] = collatz.outline()
+    parity, evaluator = collatz.outline()
+    assert evaluator.grows
     assert (parity.name, parity.folder) == ("iteration-001/parity", "tree/iteration-001/parity")
     assert front_end.describe("", parity, 0) == {"run": "is_even", "number": "5"}
 

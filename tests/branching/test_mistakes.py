@@ -252,3 +252,18 @@ def test_endless_nesting_is_refused(evaluate):
         evaluate(
             main(member("a", "subworkflow", returns="Main()"), member("b", "subworkflow", returns="Main()"))
         )
+
+
+@pytest.mark.parametrize(
+    ("tasks", "message"), [("def f(:", "tasks.py:2: .*SyntaxError"), ("import nope", "tasks.py:2: .*'nope'")]
+)
+def test_a_broken_tasks_file_is_reported_once_at_load(load, tasks, message):
+    with pytest.raises(InputError, match=message) as caught:
+        load(main(member("a"), member("b")), tasks=tasks)
+    assert len(caught.value.problems) == 1
+
+
+def test_a_wrong_variable_is_located_where_it_is_given(evaluate):
+    run = evaluate(main(member("sub", "subworkflow", returns="Inner(size=self.Phi(x=1))")))
+    where = "workflow.py:5: workflow Inner, branch entry, task sub/t: the variable sub/size: Phi has no"
+    assert run.errors["sub/t"].startswith(where)

@@ -228,3 +228,35 @@ def test_update_runs_only_what_a_generator_newly_yields(user, project):
     user.hpcflow("resume", user.instance, "--update", "--set", "size=3")
     assert outputs(user)["each/all"] == {"n0": 1, "n1": 2, "n2": 3}
     assert sorted(ledger(user)) == ["0", "1", "2"]
+
+
+def test_tasks_py_may_be_in_the_launch_folder_above_the_workflow(user, project):
+    workflow = user.folder / project("from helper import LIMIT\n" + LOOP, "Main(limit=LIMIT)", LEDGER)
+    user.write("flows/helper.py", "LIMIT = 2")
+    workflow.rename(user.folder / "flows/count.py")
+    assert user.submit("flows/count.py").stdout == 'report = "2"\n'
+
+
+def test_a_retry_finds_its_checkpoint(user, project):
+    workflow = project("""
+        def stumble():
+            saved = tb.checkpoint() / "progress"
+            if saved.exists():
+                return saved.read_text()
+            saved.write_text("halfway")
+            raise OSError
+
+        @tb.workflow
+        class Main:
+            @tb.task(resources=tb.Resources(retries=1))
+            def work(self):
+                return tb.node(stumble)
+    """)
+    assert user.submit(workflow).stdout == 'work = "halfway"\n'
+
+
+def test_the_first_example_of_the_manual(user):
+    manual = (REPOSITORY / "docs/branching.md").read_text()
+    user.write("workflow.py", manual.split("```python\n")[1].split("```")[0])
+    command, printed = manual.split("```console\n$ hpcflow submit ")[1].split("```")[0].split("\n", 1)
+    assert user.submit(*command.split()).stdout == printed

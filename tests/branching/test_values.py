@@ -44,6 +44,9 @@ def local(value):
 class Main:
     scale = tb.var(default=10)
 
+    def halved(self, value):
+        return value // 2
+
     @tb.task
     def sample(self):
         return tb.node("sample")
@@ -89,6 +92,7 @@ def test_references_are_applied_in_the_consumer(evaluate, expression, expected):
         ("tb.node(tasks.add, a=1)", 2),
         ("tb.node(local, value=4)", 8),
         ("tb.node(lambda target: target * factor, target=4)", 40),
+        ("tb.node(self.halved, value=self.scale)", 5),
         ('tb.node("size_of", cell=tasks.Cell(self.scale))', 10),
         ('tb.node("size_of", cell=SimpleNamespace(size=self.scale))', 10),
     ],

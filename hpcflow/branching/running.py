@@ -1,0 +1,23 @@
+"""What a task's function can ask of its own attempt."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hpcflow.branching.mistakes import Mistake, caller
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from hpcflow.graph.context import Context
+
+current: Context | None = None
+
+
+def checkpoint() -> Path:
+    """A folder that survives the task's attempts, unlike its working directory."""
+    from pathlib import Path
+
+    if current is None:
+        raise Mistake("tb.checkpoint() belongs in a task's function.", "", caller())
+    return Path(current.checkpoint())
