@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from hpcflow.errors import HpcflowError, InputError
+from hpcflow.errors import HpcflowError, InputError, did_you_mean
 from hpcflow.views.console import say
 
 MODULES = {
@@ -16,10 +16,24 @@ MODULES = {
     "resume": "running",
     "wait": "running",
     "cancel": "running",
+    "clean": "running",
     "status": "looking",
     "ls": "looking",
+    "view": "looking",
+    "logs": "looking",
+    "graph": "drawing",
+    "report": "drawing",
     "site": "site",
     "doctor": "site",
+    "completion": "completion",
+}
+SYNONYMS = {
+    "run": "submit",
+    "start": "submit",
+    "list": "ls",
+    "show": "view",
+    "stop": "cancel",
+    "kill": "cancel",
 }
 
 
@@ -35,9 +49,23 @@ class LazyGroup(click.Group):
         )
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in MODULES and not (ctx.resilient_parsing or args[0].startswith("-")):
+            fix = (
+                f"Did you mean {SYNONYMS[args[0]]!r}?"
+                if args[0] in SYNONYMS
+                else did_you_mean(args[0], MODULES)
+            )
+            ctx.fail(f"No such command {args[0]!r}. {fix}".strip())
+        return super().resolve_command(ctx, args)
+
 
 @click.group(
-    cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    cls=LazyGroup,
+    epilog="Example: hpcflow submit examples/sum-numbers && hpcflow report",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="hpcflow-bridge", prog_name="hpcflow")
 def cli() -> None:

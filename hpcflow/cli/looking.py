@@ -1,32 +1,172 @@
-"""The commands that only look at a run."""
+"""The commands that look at a run from a terminal."""
 
 from __future__ import annotations
+
+import contextlib
+import gc
+import os
+from collections.abc import Callable
+from itertools import islice
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
 
 from hpcflow.cli.options import instance_argument
+from hpcflow.errors import HpcflowError, did_you_mean
+from hpcflow.graph.model import TaskState
+from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import find_instance
 from hpcflow.views.console import show
 
+if TYPE_CHECKING:
+    from hpcflow.views.reading import Run
 
-@click.command()
+MOST_COMPLETIONS = 200
+STATES = list(dict.fromkeys(state.label for state in TaskState))
+
+
+def open_run(instance: str | None) -> Run:
+    from hpcflow.views.reading import Run
+
+    gc.disable()  # reading makes no cycles, and a large run would be searched for them again and again
+    return Run(find_instance(instance))
+
+
+def _complete_task(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from hpcflow.views.names import names_starting
+
+    with contextlib.suppress(HpcflowError, OSError):
+        return list(
+            islice(names_starting(open_run(context.params.get("instance")).graph, start), MOST_COMPLETIONS)
+        )
+    return []
+
+
+def _with_task(command: Callable[..., None]) -> Callable[..., None]:
+    help = "The run. Default: the newest one here."
+    command = click.option("--instance", type=click.Path(file_okay=False), metavar="DIR", help=help)(command)
+    return click.argument("task", shell_complete=_complete_task)(command)
+
+
+def _words(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [word for value in values for word in value.lower().replace(",", " ").split()]
+
+
+def _states(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    states = _words(context, parameter, values)
+    for state in states:
+        if state not in STATES:
+            fix = did_you_mean(state, STATES, f"Choose from: {', '.join(STATES)}.")
+            raise click.BadParameter(f"there is no state {state!r}. {fix}")
+    return states
+
+
+def is_instance(path: str) -> bool:
+    """Or was meant to be one."""
+    return os.path.lexists(Layout(path).private) or path.rstrip("/").endswith(".instance")
+
+
+@click.command(epilog="Example: hpcflow status --watch")
 @instance_argument
-@click.option("--json", "as_json", is_flag=True)
-def status(instance: str | None, as_json: bool) -> None:
-    """Say where a run stands."""
-    from hpcflow.views.status import read_status
+@click.option("-w", "--watch", is_flag=True, help="Keep it up to date until the run ends.")
+@click.option("--all", "every_group", is_flag=True, help="Every group, however many there are.")
+@click.option("--json", "as_json", is_flag=True, help="The state and the counts, for scripts.")
+def status(instance: str | None, watch: bool, every_group: bool, as_json: bool) -> None:
+    """Say where a run stands, and why work waits."""
+    from hpcflow.views.status import read_status, show_status, watch_status
 
-    found = read_status(find_instance(instance))
-    show(msgspec.json.encode(found).decode() if as_json else f"{found['state']}: {found['tasks']}")
+    if as_json and watch:
+        raise click.UsageError("--json does not go with --watch.")
+    layout = find_instance(instance)
+    if as_json:
+        show(msgspec.json.encode(read_status(layout)).decode())
+    else:
+        (watch_status if watch else show_status)(layout, every_group)
 
 
-@click.command()
-@instance_argument
-@click.option("--json", "as_json", is_flag=True)
-def ls(instance: str | None, as_json: bool) -> None:
-    """List a run's tasks."""
-    from hpcflow.views.listing import read_rows
+@click.command(epilog="Example: hpcflow ls 'ExtractRow*' -s failed -c name,host,reason")
+@click.argument("names", nargs=-1, metavar="[INSTANCE] [PATTERN]...", type=click.Path())
+@click.option(
+    "-s",
+    "--state",
+    "states",
+    multiple=True,
+    metavar="STATE,...",
+    callback=_states,
+    shell_complete=lambda context, parameter, start: [state for state in STATES if state.startswith(start)],
+    help=f"Only tasks that are {', '.join(STATES[:-1])} or {STATES[-1]}.",
+)
+@click.option(
+    "--sort",
+    type=click.Choice(["topo", "name"]),
+    default="topo",
+    help="Producers first (default), or by name.",
+)
+@click.option(
+    "-c",
+    "--columns",
+    multiple=True,
+    metavar="COLUMN,...",
+    callback=_words,
+    help="Any of: name, state, needs, attempts, exit, job, host, started, time, cpu, memory, folder, run, "
+    "branch, output, reason, result. Default: name,state,time,result.",
+)
+@click.option("--json", "as_json", is_flag=True, help="An object a line, for scripts.")
+@click.option("--csv", "as_csv", is_flag=True, help="With parameters and outputs, for a spreadsheet.")
+def ls(
+    names: tuple[str, ...], states: list[str], sort: str, columns: list[str], as_json: bool, as_csv: bool
+) -> None:
+    """List a run's tasks, with their outputs or why they failed.
 
-    for row in read_rows(find_instance(instance)):
-        show(msgspec.json.encode(row).decode() if as_json else f"{row['state']:<10}{row['name']}")
+    A PATTERN may hold * and ?, and matches a whole name or whole parts of one.
+    """
+    from hpcflow.views import listing
+    from hpcflow.views.selection import select_tasks
+
+    if as_json + as_csv + bool(columns) > 1:
+        raise click.UsageError("Choose one of --json, --csv and --columns.")
+    named = bool(names) and (is_instance(names[0]) or names[0].startswith(("/", "./", "../")))
+    run = open_run(names[0] if named else None)
+    tasks = select_tasks(run.graph, names[named:], states, by_name=sort == "name")
+    if as_csv:
+        from hpcflow.views.spreadsheet import show_csv
+
+        show_csv(run, tasks)
+    elif as_json:
+        listing.show_json(run, tasks)
+    else:
+        listing.show_table(run, tasks, columns or listing.DEFAULT_COLUMNS)
+
+
+@click.command(epilog="Example: hpcflow view stage1.ExtractRow0")
+@_with_task
+def view(task: str, instance: str | None) -> None:
+    """Show a task's command, inputs, output, attempts and error.
+
+    TASK is a name as `ls` gives it, or the end of one.
+    """
+    from hpcflow.views.detail import show_task
+    from hpcflow.views.names import find_task
+
+    run = open_run(instance)
+    show_task(run, find_task(run.graph, task))
+
+
+@click.command(epilog="Example: hpcflow logs stage1.ExtractRow0 -f")
+@_with_task
+@click.option("-f", "--follow", is_flag=True, help="Go on until the task ends.")
+@click.option("--stdout", is_flag=True, help="Only its standard output.")
+@click.option("--stderr", is_flag=True, help="Only its standard error.")
+@click.option("--attempt", type=click.IntRange(min=1), metavar="N", help="Of an earlier attempt.")
+def logs(
+    task: str, instance: str | None, follow: bool, stdout: bool, stderr: bool, attempt: int | None
+) -> None:
+    """Print what a task wrote to stdout and stderr."""
+    from hpcflow.graph.context import STDERR, STDOUT
+    from hpcflow.views.logs import show_logs
+    from hpcflow.views.names import find_task
+
+    run = open_run(instance)
+    files = [STDOUT] * (stdout or not stderr) + [STDERR] * (stderr or not stdout)
+    show_logs(run, find_task(run.graph, task), files, attempt, follow)

@@ -11,15 +11,18 @@ from typing import TextIO
 _CONTROLS = r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
-def write(stream: TextIO, text: str) -> None:
+def write(stream: TextIO, text: str) -> bool:
+    """False if nobody reads any more."""
     try:
         stream.write(text)
         stream.flush()
     except UnicodeEncodeError:
-        write(stream, text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+        return write(stream, text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
     except OSError:  # a closed terminal or pipe must not end the run
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True
 
 
 def say(text: str) -> None:
@@ -35,6 +38,18 @@ def show(text: str) -> None:
 def as_text(text: str) -> str:
     """A task's own words, without what would steer the terminal."""
     return re.sub(_CONTROLS, "", text)
+
+
+def one_line(text: str) -> str:
+    return text if text.isprintable() else re.sub(r"\s+", " ", as_text(text))
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def indented(text: str, margin: str) -> str:
+    return "\n".join(margin + line for line in text.splitlines())
 
 
 def shown_path(path: str) -> str:

@@ -7,27 +7,39 @@ from collections.abc import Sequence
 
 from hpcflow.graph.model import TaskState
 from hpcflow.state.run import RunState
+from hpcflow.views.waiting import remote_jobs
 
 LABELS = [state.label for state in TaskState]
 
 
 def by_label(counts: Sequence[int]) -> dict[str, int]:
-    found = dict.fromkeys(LABELS, 0)
+    """The states that occur."""
+    found: dict[str, int] = {}
     for label, count in zip(LABELS, counts, strict=True):
-        found[label] += count
+        if count:
+            found[label] = found.get(label, 0) + count
     return found
 
 
+def not_done(counts: Sequence[int]) -> list[tuple[str, int]]:
+    """The other states that occur, the furthest first."""
+    return [(label, count) for label, count in reversed(by_label(counts).items()) if label != "done"]
+
+
 def tasks_in_words(counts: Sequence[int]) -> str:
-    others = [
-        f"{count:,} {label}"
-        for label, count in reversed(by_label(counts).items())
-        if count and label != "done"
-    ]
+    others = (f"{count:,} {label}" for label, count in not_done(counts))
     return ", ".join([f"{counts[TaskState.DONE]:,}/{sum(counts):,} done", *others])
 
 
+def overall(counts: Sequence[int]) -> str:
+    """One state for many tasks."""
+    found = by_label(counts)
+    order = ("failed", "running", "queued", "waiting", "cancelled", "done")
+    return next((label for label in order if label in found), "skipped")
+
+
 def jobs_in_words(state: RunState) -> str:
-    jobs = [job for job in state.jobs.values() if not state.arrays[job.token].shape.local]
-    kinds = Counter(f"{job.state} ({job.reason})" if job.reason else job.state for job in jobs)
-    return "jobs: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common()) if jobs else ""
+    kinds = Counter(
+        f"{job.state} ({job.reason})" if job.reason else job.state for job in remote_jobs(state)
+    ).most_common()
+    return "jobs: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds) if kinds else ""

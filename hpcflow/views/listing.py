@@ -2,47 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import chain
+import sys
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
-from hpcflow.graph.values import END, Value
-from hpcflow.instance.journal import Heard
-from hpcflow.instance.layout import Layout
-from hpcflow.instance.manifest import read_manifest
-from hpcflow.instance.markers import Finished, Hello, Started
-from hpcflow.state.loading import read_journal, unheard
-from hpcflow.state.run import RunState, describe
-from hpcflow.state.tasks import DONE, RUNNING
-from hpcflow.views.counts import LABELS
+from hpcflow.errors import InputError, Problem, did_you_mean
+from hpcflow.graph.model import NULL, REPLICA_MASK
+from hpcflow.instance.logs import encode_lines
+from hpcflow.state.tasks import DONE
+from hpcflow.units import format_size, format_time
+from hpcflow.views.console import one_line, shortened, show, shown_path, write
+from hpcflow.views.facts import Facts, clock_time, facts_of
+from hpcflow.views.history import History
+from hpcflow.views.reading import Run, decision_of, folder_of, json_text
+from hpcflow.views.screen import Screen
+from hpcflow.views.table import draw_table
+
+DEFAULT_COLUMNS = ("name", "state", "time", "result")
+LONGEST_RESULT = 200
+_NUMBERS = ("time", "cpu", "memory", "attempts", "exit", "needs")
+_format_time = lru_cache(maxsize=4096)(format_time)
 
 
-def read_rows(layout: Layout) -> Iterator[dict[str, object]]:
-    read_manifest(layout)
-    state = RunState()
-    hellos: dict[str, Hello] = {}
-    last: dict[int, tuple[str, Started | Finished]] = {}
-    for record in chain((r for records, _ in read_journal(layout) for r in records), unheard(layout, state)):
-        state.apply(record)
-        for marker in record.markers if isinstance(record, Heard) else ():
-            assert isinstance(record, Heard)
-            if isinstance(marker, Hello):
-                hellos[record.runner] = marker
-            elif isinstance(marker, Started | Finished):
-                last[marker.task] = record.runner, marker
-    for node in state.graph.nodes:
-        outputs = {name: v.json for name, v in node.values.items() if name != END and isinstance(v, Value)}
-        for task in state.graph.tasks_of(node) if node.listed else ():
-            now, past = state.graph.state_of(task), state.pasts.get(task)
-            runner, seen = last.get(task, ("", None))
-            hello = hellos.get(runner)
-            outcome = past.outcome if past and now != DONE else None
-            yield {
-                "name": state.graph.name_of(task),
-                "state": LABELS[now],
-                "attempts": (past.attempts if past else 0) + (now in (RUNNING, DONE)),
-                "exit_code": seen.outcome.exit_code if isinstance(seen, Finished) else None,
-                "reason": describe(outcome) if outcome else None,
-                "job": hello and hello.job,
-                "host": hello and hello.host,
-                "output": outputs.get("return", outputs or None),
-            }
+def show_json(run: Run, tasks: Sequence[int]) -> None:
+    write(sys.stdout, encode_lines([facts.listed for facts in facts_of(run, History(run), tasks)]).decode())
+
+
+def show_table(run: Run, tasks: Sequence[int], titles: Sequence[str]) -> None:
+    cells = _cells(run)
+    for title in titles:
+        if title not in cells:
+            fix = did_you_mean(title, cells, f"Choose from: {', '.join(cells)}.")
+            raise InputError(Problem(f"there is no column {title!r}.", fix, "--columns"))
+    rows = list(facts_of(run, History(run), tasks, with_logs="reason" in titles or "result" in titles))
+    if rows:
+        columns = {title: list(map(one_line, map(cells[title], rows))) for title in titles}
+        show("\n".join(draw_table(Screen(sys.stdout), columns, _NUMBERS)))
+
+
+def _cells(run: Run) -> dict[str, Callable[[Facts], str]]:
+    def needs(facts: Facts) -> str:
+        met = [
+            run.graph.named(need.producer).states[facts.task & REPLICA_MASK] >= DONE
+            if need.each
+            else run.graph.value((need.producer, need.output)) is not None
+            for need in facts.node.group.needs
+        ]
+        return f"{sum(met)}/{len(met)}"
+
+    return {
+        "name": lambda facts: facts.listed.name,
+        "state": lambda facts: facts.listed.state,
+        "needs": needs,
+        "attempts": lambda facts: str(facts.listed.attempts),
+        "exit": lambda facts: "" if facts.listed.exit_code is None else str(facts.listed.exit_code),
+        "job": lambda facts: facts.listed.job or "",
+        "host": lambda facts: facts.listed.host or "",
+        "started": lambda facts: clock_time(facts.started) if facts.started else "",
+        "time": lambda facts: "" if (took := facts.seconds) is None else _format_time(round(took, 2)),
+        "cpu": lambda facts: format_time(facts.finished.cpu) if facts.finished else "",
+        "memory": lambda facts: format_size(end.memory) if (end := facts.finished) and end.memory else "",
+        "folder": lambda facts: shown_path(folder_of(run.layout, run.state, facts.task)),
+        "run": lambda facts: run.describe(facts.task).get("run", ""),
+        "branch": lambda facts: decision_of(facts.node),
+        "output": _output,
+        "reason": lambda facts: facts.listed.reason or "",
+        "result": _result,
+    }
+
+
+def _output(facts: Facts) -> str:
+    return "" if facts.listed.output is NULL else json_text(facts.listed.output)
+
+
+def _result(facts: Facts) -> str:
+    """The reason, or else the output and the branch that it led to."""
+    if facts.listed.reason or facts.listed.output is NULL:
+        return facts.listed.reason or ""
+    branch = decision_of(facts.node)
+    return shortened(_output(facts), 30 if branch else LONGEST_RESULT) + (branch and f" -> {branch}")

@@ -2,38 +2,45 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from hpcflow.instance.epochs import list_heads
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import Manifest
-from hpcflow.instance.markers import Printed
+from hpcflow.instance.markers import Finished, Marker, Printed, Started
 from hpcflow.state.run import RunState
 from hpcflow.units import format_time
-from hpcflow.views.console import say, shown_path, write
+from hpcflow.views.console import one_line, say, shown_path, write
 from hpcflow.views.counts import jobs_in_words, tasks_in_words
+from hpcflow.views.screen import Screen
 
 if TYPE_CHECKING:
     from hpcflow.views.live import LiveDisplay
 
 DRAW_AFTER = 0.4  # a run that is over sooner is not worth drawing
+LOG_AFTER = 1.0
 OBSERVE_EVERY = 3.0
+MOST_EVENTS = 200
+_ENDINGS = {"ok": "done", "lost": "lost", "cancelled": "cancelled"}
 
 
 class ProgressDisplay:
     def __init__(
         self, layout: Layout, manifest: Manifest, state: RunState, observe: Callable[[], None]
     ) -> None:
-        self._state, self._observe = state, observe
+        self._layout, self._state, self._observe = layout, state, observe
+        self._epoch = list_heads(layout)[0][-1]
         self._began = self._logged_at = self._observed_at = time.monotonic()
-        self._on_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._screen = Screen(sys.stderr)
         self._live: LiveDisplay | None = None
         self._last_line = self._complaint = ""
         self._observed_open = -1
         self._stopping = False
+        self._events_left = MOST_EVENTS
+        self._started: set[int] = set()
         state.reviser.changes.clear()
         site = state.settings.site
         say(f"Running {manifest.name} on {site.name or site.backend}, in {shown_path(layout.root)}")
@@ -45,32 +52,54 @@ class ProgressDisplay:
             self._observed_at, self._observed_open = now, state.graph.open
             self._observe()
         elapsed = now - self._began
-        if elapsed < DRAW_AFTER:
-            return DRAW_AFTER - elapsed
-        line = ", ".join(filter(None, [tasks_in_words(state.graph.counts), jobs_in_words(state)]))
-        if self._on_terminal:
-            if self._live is None:
-                from hpcflow.views.live import LiveDisplay
+        if (early := (DRAW_AFTER if self._screen.is_terminal else LOG_AFTER) - elapsed) > 0:
+            return early
+        if self._live is None:
+            from hpcflow.views.live import LiveDisplay
 
-                self._live = LiveDisplay(state)
-            changed, self._last_line = line != self._last_line, line
-            self._live.draw(elapsed)
-            # Drawing may take a twentieth of the head's time, and far less while it only waits.
-            cost = time.monotonic() - now
-            return max(0.2, 20 * cost) if changed else max(1, 200 * cost)
-        if line != self._last_line and now - self._logged_at >= min(60, max(1, elapsed / 10)):
-            self._last_line, self._logged_at = line, now
-            say(f"[{format_time(elapsed)}] {line}")
-        return 1
+            self._live = LiveDisplay(self._layout, state, self._epoch, self._screen)
+        if not self._screen.is_terminal and now - self._logged_at >= min(60, max(1, elapsed / 10)):
+            line = "; ".join(filter(None, [tasks_in_words(state.graph.counts), jobs_in_words(state)]))
+            if line != self._last_line:
+                self._last_line, self._logged_at = line, now
+                say(f"[{format_time(round(elapsed))}] {line}")
+        return self._live.update(elapsed)
+
+    def heard(self, markers: list[Marker]) -> None:
+        """Relay what steps print, and say when the first few start and end."""
+        for marker in markers:
+            if type(marker) is Printed:
+                self.printed(marker)
+            elif self._events_left and (type(marker) is Started or type(marker) is Finished):
+                self._report(marker)
+
+    def _report(self, marker: Started | Finished) -> None:
+        graph, task = self._state.graph, marker.task
+        group = graph.node_of(task).group
+        if group.hidden or not group.relays:
+            return
+        name = one_line(graph.name_of(task))
+        lines = [] if task in self._started else [f"{name} started"]
+        self._started.add(task)
+        if isinstance(marker, Finished):
+            self._started.remove(task)
+            ending = _ENDINGS.get(marker.outcome.reason, "failed")
+            lines.append(f"{name} {ending} ({format_time(marker.seconds)})")
+        self._events_left = max(0, self._events_left - len(lines))
+        if not self._events_left:
+            lines.append("Further starts and ends are not shown: `hpcflow ls` lists them.")
+        if lines:
+            self._screen.clear()
+            say("\n".join(lines))
 
     def printed(self, marker: Printed) -> None:
-        self._clear()
+        self._screen.clear()
         write(sys.stdout if marker.stream == 1 else sys.stderr, marker.text)
         if self._live:
             self._live.held = not marker.text.endswith("\n")
 
     def close(self) -> None:
-        self._clear()
+        self._screen.clear()
 
     def _announce(self, complaint: str) -> None:
         state = self._state
@@ -82,9 +111,5 @@ class ProgressDisplay:
             news.append("Cancelling the run's jobs.")
         self._complaint, self._stopping = complaint, state.stopping is not None
         if news:
-            self._clear()
+            self._screen.clear()
             say("\n".join(news))
-
-    def _clear(self) -> None:
-        if self._live:
-            self._live.clear()

@@ -1,0 +1,73 @@
+"""Finding tasks by what the user types."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+
+from hpcflow.errors import InputError, Problem, did_you_mean
+from hpcflow.state.tasks import Node, TaskGraph
+
+MOST_GUESSES = 500  # comparing names is slow
+
+
+def name_filter(patterns: Sequence[str]) -> Callable[[str], object]:
+    """A pattern matches a whole name, or whole parts of one, between dots and slashes."""
+    tidy = [pattern.removeprefix("tree/").rstrip("/") for pattern in patterns]
+    # fnmatch anchors its expression at the end, with two characters.
+    globs = "|".join(f"{fnmatch.translate(pattern)[:-2]}|{re.escape(pattern)}" for pattern in tidy)
+    return re.compile(rf"(?:^|[./])(?:{globs})(?:[./]|$)").search
+
+
+def find_task(graph: TaskGraph, typed: str) -> int:
+    """By its name, or by the end of its name if no other ends so."""
+    name = typed.removeprefix("tree/").rstrip("/")
+    for spelling in (typed, name):
+        if (task := graph.find(spelling)) is not None:
+            return task
+    found = list(islice(_ending_in(graph, name), 5))
+    if len(found) == 1:
+        return found[0]
+    if found:
+        names = ", ".join(map(graph.name_of, found[:4])) + (", ..." if found[4:] else "")
+        raise InputError(Problem(f"{typed!r} stands for several tasks.", f"Name one of: {names}"))
+    raise InputError(Problem(f"this run has no task {typed!r}.", suggestion(graph, name)))
+
+
+def _ending_in(graph: TaskGraph, end: str) -> Iterator[int]:
+    ends = (f".{end}", f"/{end}")
+    stem = end.rstrip("0123456789")
+    for node in graph.nodes:
+        name = node.group.name
+        if stem in name and node.listed:
+            if name == end or name.endswith(ends):
+                yield from graph.tasks_of(node)
+            elif node.group.replicas:
+                cuts = (name[: at + 1] for at, letter in enumerate(name) if letter in "./")
+                tasks = (graph.find(start + end) for start in cuts)
+                yield from (task for task in tasks if task is not None and graph.node_of(task) is node)
+
+
+def suggestion(graph: TaskGraph, typed: str) -> str:
+    digits = typed[len(typed.rstrip("0123456789")) :]
+    number = int(digits[:9] or 0)
+
+    def nearest(node: Node) -> str:
+        return node.group.task_name(min(number, len(node.states) - 1))
+
+    nodes = [node for node in graph.nodes if node.states and node.listed]
+    likely = [node for node in nodes if node.group.name.endswith(digits)] if digits else []
+    spread = nodes[:: len(nodes) // MOST_GUESSES + 1]
+    names = [nearest(node) for node in (*likely[:MOST_GUESSES], *nodes[:MOST_GUESSES], *spread)]
+    by_end = {re.split(r"[./]", name)[-1]: name for name in reversed(names)}
+    return did_you_mean(typed, dict.fromkeys([*names, *by_end]), "`hpcflow ls` lists them.")
+
+
+def names_starting(graph: TaskGraph, start: str) -> Iterator[str]:
+    for node in graph.nodes:
+        name = node.group.name
+        if (name.startswith(start) or start.startswith(name)) and node.listed:
+            names = map(node.group.task_name, range(len(node.states)))
+            yield from (name for name in names if name.startswith(start))

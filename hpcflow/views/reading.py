@@ -1,0 +1,69 @@
+"""A run as it stands, read from its instance."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from msgspec import Raw, json
+
+from hpcflow.graph.front_end import open_front_end
+from hpcflow.graph.model import NULL, REPLICA_MASK
+from hpcflow.graph.values import END, Value
+from hpcflow.instance.epochs import live_head
+from hpcflow.instance.journal import Heard
+from hpcflow.instance.layout import Layout
+from hpcflow.instance.manifest import read_manifest
+from hpcflow.state.loading import load_state, unheard
+from hpcflow.state.run import RunState
+from hpcflow.state.tasks import Node
+
+# A task with an output of the first name is a function. With both, it is a condition.
+RETURN, BRANCH = "return", "branch"
+
+
+class Run:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.manifest = read_manifest(layout)
+        self.head = live_head(layout)  # first: a head that ends meanwhile must not look interrupted
+        self.state, self.position = load_state(layout)
+        self.graph = self.state.graph
+        self.unheard: list[Heard] = []
+        for heard in unheard(layout, self.state):
+            self.state.apply(heard)
+            self.unheard.append(heard)
+
+    @property
+    def label(self) -> str:
+        if self.state.ended:
+            return self.state.ended.ending
+        return "running" if self.head or self.state.successor else "interrupted"
+
+    def describe(self, task: int) -> Mapping[str, str]:
+        """A task's command or function under "run", and then its parameters."""
+        group = self.graph.node_of(task).group
+        return open_front_end(self.manifest.front_end).describe(self.layout.root, group, task & REPLICA_MASK)
+
+
+def folder_of(layout: Layout, state: RunState, task: int) -> str:
+    return f"{layout.root}/{state.graph.node_of(task).group.task_folder(task & REPLICA_MASK)}"
+
+
+def output_of(node: Node) -> Raw | dict[str, Raw]:
+    """A function's value or a step's outputs, as far as JSON can hold them."""
+    outputs = {
+        name: value.json for name, value in node.values.items() if name != END and type(value) is Value
+    }
+    return outputs.get(RETURN) or outputs or NULL
+
+
+def decision_of(node: Node) -> str:
+    """The way that a condition went, or nothing."""
+    decision = node.values.get(BRANCH)
+    if not isinstance(decision, Value) or RETURN not in node.values:
+        return ""
+    return "(nowhere)" if decision.data else json.decode(decision.json) or "(end)"
+
+
+def json_text(value: Raw | dict[str, Raw]) -> str:
+    return json.format(json.encode(value), indent=0).decode()
