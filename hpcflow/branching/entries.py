@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
+from itertools import islice
 from typing import Any
 
 from msgspec import Raw, json
@@ -25,6 +26,7 @@ from hpcflow.usercode.guard import guarded
 from hpcflow.usercode.importing import open_code
 from hpcflow.usercode.values import Unsendable, pack, unpack
 
+MAX_YIELDS = 1_000_000
 _decode_call = json.Decoder(Call).decode
 
 
@@ -55,7 +57,10 @@ def call(ctx: Context, spec: Call) -> None:
 
 @_entry
 def generate(ctx: Context, spec: Call) -> None:
-    seeds = [sealed(ctx.root, _seed(pair)) for pair in _invoke(ctx, spec, as_generator=True) or ()]
+    pairs = islice(_invoke(ctx, spec, as_generator=True) or (), MAX_YIELDS + 1)
+    seeds = [sealed(ctx.root, _seed(pair)) for pair in pairs]
+    if len(seeds) > MAX_YIELDS:
+        raise Mistake(f"it yields more than {MAX_YIELDS:,} times.", "Give each task a batch of the items.")
     for first, second in clashes([INIT, *spec.reserved, *(seed.name for seed in seeds)]):
         cause = f"it yields {second!r}, which would be in the folder of {first!r}."
         if first == second:

@@ -159,6 +159,12 @@ def test_a_wrong_yield_fails_the_generator(evaluate, body, message):
     assert message in run.errors["each/init"]
 
 
+def test_an_endless_generator_is_stopped(evaluate, monkeypatch):
+    monkeypatch.setattr("hpcflow.branching.entries.MAX_YIELDS", 50)
+    run = evaluate(MAIN.format(results={}), tasks=generator('while True:\n    yield "again", Leaf()'))
+    assert "it yields more than 50 times" in run.errors["each/init"]
+
+
 def test_a_generator_needs_its_decorator(evaluate):
     run = evaluate(MAIN.format(results={}), tasks="def fan(words):\n    yield from ()\n")
     assert "Put @tb.dynamical_workflow_generator_task above fan" in run.errors["each/init"]
