@@ -19,7 +19,7 @@ from hpcflow.steps.config import config_digest
 from hpcflow.steps.fields import Field, fields_of
 from hpcflow.steps.naming import folder_of
 from hpcflow.steps.package_copies import packages_digest
-from hpcflow.steps.promise import Promise
+from hpcflow.steps.promise import PROMISES
 from hpcflow.usercode.fingerprints import fingerprint, fingerprint_plain
 from hpcflow.usercode.importing import is_importable
 from hpcflow.usercode.values import Pending, Unsendable, pack, unpack
@@ -89,7 +89,7 @@ class Template:
         for attribute, field in self.inputs.items():
             mark = value = given[attribute]
             kind = type(value)
-            if kind is Promise and type(value._sent_as_()) is Pending:
+            if kind in PROMISES and type(value._sent_as_()) is Pending:
                 mark = value = value._key_
                 keys.append(value)
             elif field.prepares or not (

@@ -7,7 +7,15 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
 
 from hpcflow.steps.promise import promise_of
-from hpcflow.steps.types import is_optional, mismatch, needs_preparing, prepared, type_name
+from hpcflow.steps.types import (
+    is_optional,
+    mismatch,
+    needs_preparing,
+    prepared,
+    shape,
+    type_name,
+    without_none,
+)
 from hpcflow.usercode.values import Unsendable, pack, unpack
 
 if TYPE_CHECKING:
@@ -90,6 +98,8 @@ class Output(Field, Generic[T]):
     def __init__(self, type: Any = object, *, name: str = "", description: str = "", path: str = "") -> None:
         super().__init__(type, name, description)
         self.path = path
+        origin = shape(without_none(type))[0]
+        self.may_be_path = origin in (str, bytes) or hasattr(origin, "__fspath__")
 
     @overload
     def __get__(self, step: None, owner: object = None) -> Output[T]: ...
@@ -101,7 +111,7 @@ class Output(Field, Generic[T]):
         known, name, execution = step.__dict__, self.attribute, step._execution_
         if name not in known:
             if execution is None:
-                known[name] = promise_of((step.full_name_, name))
+                known[name] = promise_of((step.full_name_, name), self.may_be_path)
             elif name in execution.outputs:
                 known[name] = unpack(execution.root, execution.outputs[name], promise_of)
             else:

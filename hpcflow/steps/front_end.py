@@ -135,6 +135,10 @@ def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
 
 
 def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
+    if group.entry.startswith("hpcflow.flowir."):  # a task of a Package
+        from hpcflow.flowir import front_end as flowir
+
+        return flowir.describe(root, group, replica)
     if group.entry != STEP_ENTRY or group.payload == NULL:
         return {"run": group.kind}
     return {

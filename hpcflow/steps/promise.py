@@ -51,12 +51,22 @@ class Promise:
         value_of(self)[value_of(index)] = value
 
 
+class _MaybeInteger(Promise):
+    """A promise of a path must lack this method, or `os.stat` would take it for a file descriptor."""
+
+    __slots__ = ()
+
+    def __index__(self) -> int:
+        return operator.index(value_of(self))
+
+
+PROMISES = frozenset({Promise, _MaybeInteger})  # isinstance() would wait
 _set_key = vars(Promise)["_key_"].__set__
 _set_value = vars(Promise)["_value_"].__set__
 
 
-def promise_of(key: Key) -> Promise:
-    promise = Promise()
+def promise_of(key: Key, of_path: bool = False) -> Promise:
+    promise = Promise() if of_path else _MaybeInteger()
     _set_key(promise, key)
     _set_value(promise, _UNFETCHED)
     current().unwatched.append(key)
@@ -65,7 +75,7 @@ def promise_of(key: Key) -> Promise:
 
 def value_of(obj: Any) -> Any:
     """Wait for a promise. Anything else is its own value."""
-    if type(obj) is not Promise:
+    if type(obj) not in PROMISES:
         return obj
     value = obj._value_
     if value is _UNFETCHED:
@@ -87,7 +97,7 @@ def _forward_all() -> None:
     for name in "add sub mul matmul truediv floordiv mod lshift rshift and xor or".split():  # noqa: SIM905
         _forward_operator(name, getattr(operator, f"__{name}__"))
         _forward(f"i{name}", getattr(operator, f"i{name}"))
-    for name in "eq ne lt le gt ge neg pos abs invert index ipow contains getitem delitem".split():  # noqa: SIM905
+    for name in "eq ne lt le gt ge neg pos abs invert ipow contains getitem delitem".split():  # noqa: SIM905
         _forward(name, getattr(operator, name))
     _forward_operator("pow", pow)
     _forward_operator("divmod", divmod)

@@ -15,7 +15,7 @@ from hpcflow.steps.calls import chore_of, create_chore
 from hpcflow.steps.execution import Execution, current, perform
 from hpcflow.steps.file import File
 from hpcflow.steps.naming import CLAIMS
-from hpcflow.steps.promise import Promise
+from hpcflow.steps.promise import PROMISES
 from hpcflow.units import MIB
 from hpcflow.usercode.fingerprints import fingerprint_plain
 
@@ -32,7 +32,7 @@ def publish(files: Path | Iterable[Path] | Mapping[str, Path], folder: Path) -> 
 
 
 def _as_files(files: Any) -> Any:
-    if type(files) is Promise or files is None:
+    if type(files) in PROMISES or files is None:
         return files
     if isinstance(files, (str, os.PathLike)):
         return File(files)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, Union
 
-from hpcflow.steps.promise import Promise
+from hpcflow.steps.promise import PROMISES
 
 
 class Type:
@@ -124,7 +124,7 @@ def is_file(kind: Any) -> bool:
 
 def _map(kind: Any, value: Any, change: Callable[[Any, Any], Any]) -> Any:
     """Change the innermost items of a value, each according to its declared type."""
-    if value is None or type(value) is Promise:
+    if value is None or type(value) in PROMISES:
         return value
     kind = without_none(kind)
     origin, args = shape(kind)
@@ -171,7 +171,7 @@ def prepared(kind: Any, value: object) -> Any:
 
 def mismatch(kind: Any, value: Any) -> str:
     """Why a value is not of a type, like `str 'a' at [2]`; or nothing. Promises in it pass."""
-    if type(value) is kind or type(value) is Promise:
+    if type(value) is kind or type(value) in PROMISES:
         return ""
     origin, args = shape(kind)
     if origin is Union:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from hpcflow.graph.values import END, Key, Missing
 from hpcflow.steps.execution import current, failure
 from hpcflow.steps.fields import fields_of
-from hpcflow.steps.promise import Promise, value_of
+from hpcflow.steps.promise import PROMISES, value_of
 from hpcflow.steps.step import Step
 from hpcflow.usercode.values import ATOMS, pack
 
@@ -27,7 +27,7 @@ def wait(promised: T) -> T:
 
 def _plain(obj: Any) -> Any:
     kind, execution = type(obj), current()
-    if kind is Promise or kind in ATOMS:
+    if kind in PROMISES or kind in ATOMS:
         return value_of(obj)
     if kind is list or kind is tuple:
         execution.unwatched += [key for item in obj if issubclass(type(item), Step) for key in _keys_of(item)]
@@ -44,7 +44,7 @@ def _plain(obj: Any) -> Any:
 
 def _keys_of(item: Any) -> list[Key]:
     """A step has finished once it has ended and its outputs have values, even those of its children."""
-    if type(item) is Promise:
+    if type(item) in PROMISES:
         return [item._key_]
     if isinstance(item, Step):
         return [(item.full_name_, name) for name in (END, *fields_of(type(item)).outputs)]

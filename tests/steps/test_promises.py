@@ -36,6 +36,33 @@ def test_a_promise_acts_as_its_value(flow):
     assert "all held" in done.stdout
 
 
+def test_a_promise_of_a_file_acts_as_a_path(flow):
+    done = flow.run(
+        """
+        import pathlib, shutil, subprocess
+
+        class Write(Step):
+            file = Output(File)
+            text = Output(str)
+            def execute(self):
+                (self.folder_ / "f").write_text("abc")
+                self.file, self.text = self.folder_ / "f", str(self.folder_ / "f")
+                raise RuntimeError("outputs assigned before a failure stay valid")
+
+        class Main(Step):
+            def execute(self):
+                written = Write()
+                for path in (written.file, written.text):
+                    assert os.path.getsize(path) == 3 and pathlib.Path(path).name == "f"
+                    assert open(path).read() == open(shutil.copy(path, "copy")).read() == "abc"
+                    assert subprocess.check_output(["cat", path]) == b"abc"
+                print("all held")
+    """,
+        expect=1,
+    )
+    assert "all held" in done.stdout
+
+
 def test_passing_promises_does_not_wait(anywhere, flow):
     done = flow.run("""
         class Box:

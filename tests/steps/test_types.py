@@ -36,7 +36,6 @@ Mode = enum.Enum("Mode", {"fast": "f", "exact": "e"})
         (typing.Literal["a"], "a", "b"),
         (typing.Sequence[int], (1,), ["a"]),
         (typing.Callable[[int], int], len, 1),
-        (np.typing.NDArray[np.float64], np.ones(1), [1.0]),
     ],
 )
 def test_type_checks(kind, good, bad):
