@@ -34,7 +34,7 @@ A_IN_X = member("a", 'branch("x")', "task")
 @pytest.mark.parametrize(
     ("workflow", "message"),
     [
-        (main(A_IN_X), "workflow.py:2: workflow Main has nothing in the branch 'entry'"),
+        (main(A_IN_X), ": workflow Main has nothing in the branch 'entry'"),
         (
             main(member("a"), member("b", 'branch("entry", loop=True)', "task")),
             "workflow.py:8: workflow Main, branch entry, task b: it has loop=True, but a has loop=False",

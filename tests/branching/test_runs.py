@@ -183,6 +183,8 @@ def test_a_killed_head_is_resumed_with_the_code_as_submitted(user, project):
     wait_until((user.folder / "reached").exists)
     head.send_signal(signal.SIGKILL)
     head.wait()
+    head.stdout.close()  # its runners may hold the pipes, so they are not read
+    head.stderr.close()
     user.write("workflow.py", "not Python")
     user.write("tasks.py", "nor this")
     held.unlink()
