@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from msgspec import json
 
-from hpcflow.errors import HpcflowError, did_you_mean
+from hpcflow.errors import HpcflowError, InputError, did_you_mean
 from hpcflow.graph.front_end import Request
 from hpcflow.graph.model import Group
 from hpcflow.graph.resources import Resources
@@ -78,9 +78,16 @@ class Package(Step):
                 installed, groups = json.decode(file.read(), type=tuple[str, list[Group]])
             if installed == version:
                 return groups
-        workflow = load(request)
-        workflow.check()
-        groups = list(workflow.install(place.root, place))
+        # Messages name the user's own files, not the copy.
+        original = os.path.normpath(os.path.join(request.cwd, self.package))
+        try:
+            workflow = load(request)
+            workflow.check()
+            groups = list(workflow.install(place.root, place))
+        except InputError as error:
+            raise HpcflowError(str(error).replace(request.source, original)) from None
+        for group in groups:
+            group.origin = group.origin.replace(request.source, original)
         write_whole(record, [json.encode((version, groups))])
         return groups
 
