@@ -24,7 +24,8 @@ from packages import package, shell, use_quick_site
 from support import User, wait_until
 
 REPLICAS = 300
-WORK = 'echo "start $HPCFLOW_TASK" >> "$LEDGER"; sleep 0.$((%(replica)s % 9 + 1)); echo "end $HPCFLOW_TASK" >> "$LEDGER"'
+NOTE = 'echo "{} $HPCFLOW_TASK" >> "$LEDGER"'
+WORK = f"{NOTE.format('start')}; sleep 0.$((%(replica)s % 9 + 1)); {NOTE.format('end')}"
 LYING_SBATCH = """
     #!/bin/sh
     if rm {flag} 2>/dev/null; then

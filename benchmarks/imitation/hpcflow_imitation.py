@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -22,9 +23,13 @@ LEFT = Path(os.environ["IMITATION_QUEUE"])  # the jobs that have ended
 
 
 class Backend(backend.Backend):
+    processes = ()
+
     def submit(self, array):
         root, token = array.command[-2:]
-        subprocess.Popen([sys.executable, __file__, root, token, str(array.count)], env=array.env)
+        self.processes += (
+            subprocess.Popen([sys.executable, __file__, root, token, str(array.count)], env=array.env),
+        )
         return [f"{token}_{index}" for index in range(array.count)]
 
     def poll(self, prefix, known):
@@ -32,17 +37,29 @@ class Backend(backend.Backend):
         return Queue({key: Listed(job, "running") for key, job in known.items() if job not in left})
 
     def cancel(self, ids, pending_only=False):
-        """The imitations leave when their inboxes say so."""
+        if not pending_only:
+            for process in self.processes:
+                process.terminate()
 
 
 def runner(layout, token, index, brief, left):
     """Yields the seconds that it waits. It paces its file operations as the real runner does."""
     name, job = f"{token}.{index}.0", f"{token}_{index}"
-    allowance, now = pacing.Allowance(pacing.CYCLE / brief.pace), time.monotonic
+    allowance = pacing.Allowance(pacing.CYCLE / brief.pace)
     yield index / 100  # a scheduler starts about this many jobs a second
     os.close(os.open(f"{layout.inboxes}/{name}", os.O_CREAT))
     log, claims = LogWriter(f"{layout.runners}/{name}"), Claims(layout, brief.pool, name, brief.epoch)
     log.append([markers.Hello(token, index, job, f"node{index}", time.time())])
+    try:
+        yield from work(layout, name, log, claims, allowance)
+    finally:
+        log.append([markers.Leaving("told", time.time())])
+        log.close()
+        print(job, file=left, flush=True)
+
+
+def work(layout, name, log, claims, allowance):
+    now = time.monotonic
     news_at = now()
     while True:
         allowance.spend(2 * pacing.READ, now())
@@ -65,9 +82,6 @@ def runner(layout, token, index, brief, left):
                 break
         else:
             yield max(pacing.pause_after(now() - news_at), allowance.free_at - now())
-    log.append([markers.Leaving("told", time.time())])
-    log.close()
-    print(job, file=left, flush=True)
 
 
 def main(root, token, count):
@@ -76,9 +90,13 @@ def main(root, token, count):
         brief = msgspec.json.decode(file.read(), type=messages.Brief)
     with LEFT.open("a") as left:
         due = [(0, next(numbers), runner(layout, token, index, brief, left)) for index in range(int(count))]
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         while due:
-            moment, _, life = heapq.heappop(due)
-            time.sleep(max(0, moment - time.monotonic()))
+            if signal.sigtimedwait([signal.SIGTERM], max(0, due[0][0] - time.monotonic())):
+                for _, _, life in due:
+                    life.close()
+                return
+            _, _, life = heapq.heappop(due)
             if (pause := next(life, None)) is not None:
                 heapq.heappush(due, (time.monotonic() + pause, next(numbers), life))
 

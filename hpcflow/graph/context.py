@@ -68,10 +68,15 @@ class Context(Protocol):
     def checkpoint(self) -> str:
         """Make a folder that survives the task's attempts. Programs find its path in $HPCFLOW_CHECKPOINT."""
 
-    def run(self, argv: Sequence[str], env: Mapping[str, str]) -> Outcome:
+    def environment_for(self, env: Mapping[str, str]) -> dict[str, str]:
+        """`env` as `run` passes it on: with the variables of the job, the slot and the task."""
+
+    def run(self, argv: Sequence[str], env: Mapping[str, str], launches: bool = False) -> Outcome:
         """Run a program in the task's folder, with its ranks, image and limits, and no shell.
 
         Its streams replace STDOUT and STDERR. A bare `argv[0]` is looked up on the PATH of `env`.
+        With `launches`, it is a shell that starts the real program by putting "$@" before it, so the
+        words of the MPI launcher and the container follow `argv` rather than lead it.
         """
 
     def output(self, name: str, value: Value) -> None:

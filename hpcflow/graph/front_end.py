@@ -38,8 +38,8 @@ class Workflow(Protocol):
     def plan(self) -> Mapping[str, object]:
         """What `plan --json` prints."""
 
-    def check(self) -> None:
-        """Raise InputError if an input file or a program is missing."""
+    def check(self, programs: bool = True) -> None:
+        """Raise InputError if an input file is missing, or, with `programs`, one that the PATH should have."""
 
     def sources(self) -> Sequence[str]:
         """The user's files that define it, so that `resume` can say when one has been edited."""

@@ -18,6 +18,7 @@ class Value(Struct, tag="value", omit_defaults=True, gc=False):
     data: bytes = b""  # the value itself, if small
     blob: str = ""  # or else its name in the instance's blob store
     json: Raw = NULL  # for listings, where JSON can hold it
+    json_blob: str = ""  # the same, where that is too long to travel in a marker
     needs: tuple[Key, ...] = ()  # values that it holds promises of; they are delivered along with it
     order: int = 0  # set by the head: its place among the run's values, the same in a replay
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from hpcflow.head.desk import NEVER, Cancel, Desk, Tell, Withdraw
 from hpcflow.head.witness import Witness
-from hpcflow.instance import pacing
 from hpcflow.instance.messages import Leave, Stop
 
 FIRST_POLL = 0.2
+COURTESY = 4.0  # for runners to leave by themselves, so that their jobs end as completed
 GIVE_UP = 90.0  # longer than Slurm takes to follow SIGTERM with SIGKILL
 
 
@@ -31,7 +31,7 @@ class Closing:
     def decide(self) -> bool:
         """True once no job is left, or there is no use in waiting."""
         desk, state = self.desk, self.state
-        overdue = desk.is_time(self._since + 10 + 2 * pacing.inbox_interval(desk.pace))
+        overdue = desk.is_time(self._since + COURTESY)
         force = overdue or state.stopping is not None
         for name in state.runners:
             if self._told.get(name) != force:

@@ -18,7 +18,7 @@ from hpcflow.head.desk import Desk
 from hpcflow.head.journal import CHECK_EVERY, Journal
 from hpcflow.head.listener import Listener
 from hpcflow.instance.journal import Heard
-from hpcflow.instance.markers import Printed
+from hpcflow.instance.markers import Marker
 from hpcflow.machine import this_machine
 
 QUIET = 3.0  # for how long a single pass goes on after the last news
@@ -30,8 +30,8 @@ class Observer(Protocol):
     def tick(self, complaint: str) -> float:
         """Show progress and the scheduler's last error. Returns the seconds until the next call."""
 
-    def printed(self, marker: Printed) -> None:
-        """Relay what a task printed."""
+    def heard(self, markers: list[Marker]) -> None:
+        """Relay what tasks have printed."""
 
 
 class Interrupted(HpcflowError):
@@ -103,9 +103,7 @@ class Head:
 
     def _hear(self, heard: Heard) -> None:
         self.core.heard(heard)
-        for marker in heard.markers:
-            if type(marker) is Printed:
-                self.observer.printed(marker)
+        self.observer.heard(heard.markers)
         if heard.runner in self.state.runners and self.desk.is_local(self.state.runners[heard.runner]):
             self._heard_at = self.desk.now
 

@@ -137,7 +137,9 @@ class Witness:
     def _suspect(self, runners: Iterable[str], local: bool) -> float:
         """Fence runners off. Once their lease has run out they can start nothing, and may be replaced."""
         desk = self.desk
-        due = desk.now + (0 if local else max(self.timing.grace, pacing.lease(desk.pace)))
+        due = desk.now + (
+            0 if local or not desk.graph.open else max(self.timing.grace, pacing.lease(desk.pace))
+        )
         for name in runners:
             if name not in self._gone_runners:
                 self._gone_runners[name] = due

@@ -48,4 +48,7 @@ class Allowance:
         self.free_at = float("-inf")  # when all that was spent is paid for
 
     def spend(self, operations: float, now: float) -> None:
-        self.free_at = max(self.free_at, now - 1) + operations / self.rate
+        # A debt is bounded, or a burst of claims would leave a runner deaf and mute for minutes.
+        self.free_at = min(
+            max(self.free_at, now - 1) + operations / self.rate, now + max(1, CYCLE / self.rate / 2)
+        )

@@ -140,14 +140,16 @@ class Attempt:
         os.makedirs(self._checkpoint, exist_ok=True)
         return self._checkpoint
 
-    def run(self, argv: Sequence[str], env: Mapping[str, str]) -> Outcome:
+    def environment_for(self, env: Mapping[str, str]) -> dict[str, str]:
+        merged = self._shift.environment_for(env)
+        merged.update(
+            HPCFLOW_TASK=self.name, HPCFLOW_ATTEMPT=str(self.attempt), HPCFLOW_CHECKPOINT=self._checkpoint
+        )
+        return merged
+
+    def run(self, argv: Sequence[str], env: Mapping[str, str], launches: bool = False) -> Outcome:
         self.enter()
-        own = {
-            "HPCFLOW_TASK": self.name,
-            "HPCFLOW_ATTEMPT": str(self.attempt),
-            "HPCFLOW_CHECKPOINT": self._checkpoint,
-        }
-        outcome, usage = self._shift.run(argv, env, own)
+        outcome, usage = self._shift.run(argv, self.environment_for(env))
         if usage:
             self._cpu += usage.ru_utime + usage.ru_stime
             self._memory = max(self._memory, usage.ru_maxrss * RSS_UNIT)

@@ -25,6 +25,7 @@ from hpcflow.runner.room import Room
 
 NEVER = float("inf")
 SIGNAL_GRACE = {True: 0.05, False: 1.0}  # by whether the runner is local
+MOST_MISSES = 4  # claims that others win, after which the listing is too old to use
 ORPHAN_IDLE = 2.0  # how long a local runner waits for work once its head has gone
 
 
@@ -205,8 +206,9 @@ class Runner:
         self._allowance.spend(pacing.READ, now)
         offers = self.claims.on_offer()
         timely = [label for label in offers if self._has_time_for(label)]
+        misses = 0
         for label in timely:
-            if not crew.room.cores:
+            if not crew.room.cores or misses >= MOST_MISSES:
                 break
             if crew.room.fits(label.cores, label.memory, label.gpus):
                 self._allowance.spend(1 + pacing.READ, now)
@@ -218,6 +220,8 @@ class Runner:
                         self._allowance.rate if self.brief.shape.local else pacing.CYCLE / self._pace
                     )
                     self._news_at = now
+                else:
+                    misses += 1
         if offers and not timely and not crew.is_busy:
             self._why_leaving = "time"
         self._fresh &= not crew.lanes

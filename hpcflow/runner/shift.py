@@ -55,9 +55,10 @@ class Shift:
         self._catching = False
         link.setting.oom.has_struck()
 
-    def run(
-        self, argv: Sequence[str], env: Mapping[str, str], own: Mapping[str, str]
-    ) -> tuple[Outcome, struct_rusage | None]:
+    def environment_for(self, env: Mapping[str, str]) -> dict[str, str]:
+        return {**self._defaults, **env, **self._of_job}
+
+    def run(self, argv: Sequence[str], env: dict[str, str]) -> tuple[Outcome, struct_rusage | None]:
         """Run a program in the current folder, and end whatever it leaves behind."""
         link, board = self.link, self.link.board
         if board.verdict != "ok":
@@ -68,7 +69,7 @@ class Shift:
             self._catching = True
         began = time.monotonic()
         try:
-            pid = self._spawn(argv, {**self._defaults, **env, **self._of_job, **own})
+            pid = self._spawn(argv, env)
         except (OSError, ValueError) as error:
             return _cannot_start(argv[0], error), None
         board.command = pid

@@ -10,6 +10,9 @@ from cluster import installed, require
 from packages import alive, gate, held_tasks, package, runner_of, shell, use_quick_site
 from support import wait_until
 
+RUNNER = "$(cut -d ' ' -f 4 /proc/$PPID/stat)"  # the parent of a task's worker
+SUICIDE = f"kill -9 {RUNNER}; sleep 60"
+
 
 @pytest.fixture
 def on_slurm(user, slurm):
@@ -53,9 +56,8 @@ def test_a_task_whose_runner_dies_is_retried_and_never_pruned(anywhere, number):
 @pytest.mark.parametrize("answer", ["exit 1", "exit 0"])
 def test_a_task_that_hears_its_jobs_signal_first_is_lost_too(user, on_slurm, answer):
     # It takes its runner down only once it has gone itself, as Slurm sometimes does.
-    runner = "$(cut -d ' ' -f 4 /proc/$PPID/stat)"
-    later = f"sleep 0.3; kill -TERM {runner}; kill -CONT {runner}"
-    dies = f'sleep 1.1; kill -STOP {runner}; setsid -f sh -c "{later}"; sleep 0.1; {answer}'
+    later = f"sleep 0.3; kill -TERM {RUNNER}; kill -CONT {RUNNER}"
+    dies = f'sleep 1.1; kill -STOP {RUNNER}; setsid -f sh -c "{later}"; sleep 0.1; {answer}'
     first = f"if [ $HPCFLOW_ATTEMPT = 1 ]; then {dies}; fi"
     task = shell("A", first, shutdownOn=["KnownIssue"])
     user.submit(package(user, task))
@@ -63,15 +65,14 @@ def test_a_task_that_hears_its_jobs_signal_first_is_lost_too(user, on_slurm, ans
 
 
 def test_a_task_that_always_kills_its_job_fails_in_the_end(user):
-    suicide = "kill -9 $(cut -d ' ' -f 4 /proc/$PPID/stat); sleep 60"
-    printed = user.submit(package(user, shell("A", suicide)), expect=1).stderr
+    printed = user.submit(package(user, shell("A", SUICIDE)), expect=1).stderr
     assert "stage0.A failed, after 6 attempts: its job ended under it" in printed
 
 
 def test_a_new_checkpoint_renews_the_budget_for_losses(user):
     line = """mkdir -p "$HPCFLOW_CHECKPOINT"; cd "$HPCFLOW_CHECKPOINT"; echo step >> steps
-    if [ $(wc -l < steps) -lt 9 ]; then sleep 0.1; kill -9 $(cut -d ' ' -f 4 /proc/$PPID/stat); sleep 60; fi"""
-    user.submit(package(user, shell("Long", line)))
+    if [ $(wc -l < steps) -lt 9 ]; then sleep 0.1; SUICIDE; fi"""
+    user.submit(package(user, shell("Long", line.replace("SUICIDE", SUICIDE))))
     assert user.tasks()["stage0.Long"]["attempts"] == 9
 
 
@@ -255,7 +256,8 @@ def test_a_run_is_right_through_separate_caching_mounts(user, on_slurm, mount):
         "node-python",
         f"""
         #!/bin/sh
-        exec unshare --mount sh -c 'mount --bind {user.folder}/$SLURMD_NODENAME {seen} && exec python "$@"' - "$@"
+        [ "$1" = inside ] || exec unshare --mount "$0" inside "$@"
+        shift && mount --bind {user.folder}/$SLURMD_NODENAME {seen} && exec python "$@"
         """,
     )
     use_quick_site(user, f"python: {python}", grace=10, heartbeat=15)
