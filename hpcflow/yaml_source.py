@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any
 
 import yaml
@@ -13,6 +14,7 @@ MAX_DEPTH = 64
 MAX_ALIASED_VALUES = 5_000_000  # the values that aliases stand for, were they written out
 MAX_ALIASED_CHARACTERS = 256 << 20
 
+_PIECE = 1 << 16
 _TAG = "tag:yaml.org,2002:"
 _MERGE = object()
 _NO_KEY = object()
@@ -55,7 +57,8 @@ def read_yaml(path: str, label: str = "", *, times_as_text: bool = False) -> Any
     label = label or path
     try:
         with open(path, "rb") as file:
-            source = file.read(MAX_BYTES + 1)
+            # In pieces: one large read would first set aside room for the whole limit.
+            source = b"".join(islice(iter(lambda: file.read(_PIECE), b""), MAX_BYTES // _PIECE + 1))
     except OSError as error:
         raise InputError(Problem(f"cannot be read: {error.strerror}.", "Check the path.", label)) from None
     if len(source) > MAX_BYTES:

@@ -120,7 +120,9 @@ def _workflow(shapes: Shapes, item: Located) -> tuple[str, Template]:
                 each.where, f"the step {call.step!r} is executed twice.", "Add a second step."
             )
     for step, (_, where) in steps.items():
-        if step not in calls:
+        if not steps[step].value:
+            shapes.findings.error(where, f"the step {step!r} names no template.")
+        elif step not in calls:
             shapes.findings.error(
                 where, f"the step {step!r} is never executed.", f"Add '- target: <{step}>'."
             )

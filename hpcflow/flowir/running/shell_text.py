@@ -7,7 +7,6 @@ quoting misjudged, the text could come out wrong, but could not run.
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -77,13 +76,68 @@ def quoted(text: str) -> str:
     return "'" + text.replace("'", "'\\''") + "'"
 
 
+class _Variables:
+    """The shell variables that carry a script's data."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._names: dict[str, str] = {}
+        self.exported = False
+
+    def assignments(self) -> str:
+        return "".join(
+            f"{'export ' * self.exported}{name}={quoted(text)}; " for text, name in self._names.items()
+        )
+
+    def fill(self, slot: Slot) -> str:
+        """What stands in the script for a hole."""
+        text = slot.datum.text
+        if slot.quoting == "bare":
+            return " ".join(
+                field and (f"'{field}'" if _INERT.fullmatch(field) else f'"{self._holding(field)}"')
+                for field in slot.datum.fields
+            )
+        if slot.quoting == "comment":
+            return ""
+        if slot.quoting == "arithmetic" and not _NUMBER.fullmatch(text):
+            raise HpcflowError(f"a reference inside $(( )) must give a whole number, not {text[:80]!r}.")
+        if slot.quoting in ("arithmetic", "verbatim") or (
+            slot.quoting != "document" and _INERT.fullmatch(text)
+        ):
+            return text
+        return f"'\"{self._holding(text)}\"'" if slot.quoting == "single" else self._holding(text)
+
+    def _holding(self, text: str) -> str:
+        return "${" + self._names.setdefault(text, f"{self._prefix}{len(self._names)}") + "}"
+
+
+def _inner_script(command: list[Word]) -> Word | None:
+    """The word that a command gives to a shell's -c, or to eval."""
+    in_shell = comes_next = False
+    for word in command:
+        text = word.text
+        if comes_next and not text.startswith("-"):
+            return word
+        comes_next = (
+            comes_next or text == "eval" or (in_shell and bool(re.fullmatch(r"-[a-z]*c[a-z]*", text)))
+        )
+        in_shell = in_shell or text.rpartition("/")[2] in _SHELLS
+    return None
+
+
 class Line:
     def __init__(
-        self, text: str, data: Sequence[Datum], known: Mapping[str, str] | None = None, depth: int = 0
+        self,
+        text: str,
+        data: Sequence[Datum],
+        known: Mapping[str, str] | None = None,
+        depth: int = 0,
+        variables: _Variables | None = None,
     ) -> None:
         """`known` variables are expanded here, where they are in double quotes."""
         self._text, self._at, self._data = text, 0, iter(data)
         self._known, self._depth = known or {}, depth
+        self._inner, self._variables = variables is not None, variables or _Variables("_hpcflow")
         self._documents: list[tuple[Word, bool]] = []  # here-documents that start after this line
         self._holes = 0
         self.pieces: list[str | Slot] = []
@@ -92,7 +146,8 @@ class Line:
         self.fed: list[tuple[int, int]] = []  # spans of `pieces`: outermost command substitutions with data
         self._read_commands("")
         for command in self.commands if data else ():
-            self._guard_inner_script(command)
+            if (word := _inner_script(command)) and HOLE in word.text:
+                self._guard_inner_script(word)
 
     def argv(self) -> list[str]:
         """The words of a plain line."""
@@ -114,58 +169,25 @@ class Line:
         return words
 
     def script(self) -> str:
-        definitions, filled = self._filled()
-        return definitions + "".join(filled)
+        body = "".join(
+            piece if isinstance(piece, str) else self._variables.fill(piece) for piece in self.pieces
+        )
+        return self._variables.assignments() + body
 
-    def _filled(self) -> tuple[str, list[str]]:
-        """The assignments that must come first, and the text of each piece."""
-        names: dict[str, str] = {}
-
-        def variable(text: str) -> str:
-            return "${" + names.setdefault(text, f"_hpcflow{self._depth}_{len(names)}") + "}"
-
-        def fill(slot: Slot) -> str:
-            text = slot.datum.text
-            if slot.quoting == "bare":
-                return " ".join(
-                    field and (f"'{field}'" if _INERT.fullmatch(field) else f'"{variable(field)}"')
-                    for field in slot.datum.fields
-                )
-            if slot.quoting == "comment":
-                return ""
-            if slot.quoting == "arithmetic" and not _NUMBER.fullmatch(text):
-                raise HpcflowError(f"a reference inside $(( )) must give a whole number, not {text[:80]!r}.")
-            if slot.quoting in ("arithmetic", "verbatim"):
-                return text
-            if slot.quoting != "document" and _INERT.fullmatch(text):
-                return text
-            return f"'\"{variable(text)}\"'" if slot.quoting == "single" else variable(text)
-
-        filled = [piece if isinstance(piece, str) else fill(piece) for piece in self.pieces]
-        return "".join(f"{name}={quoted(text)}; " for text, name in names.items()), filled
-
-    def _guard_inner_script(self, command: list[Word]) -> None:
+    def _guard_inner_script(self, word: Word) -> None:
         """In `sh -c SCRIPT`, a second shell reads the data again."""
-        in_shell = takes_script = False
-        for word in command:
-            text = word.text
-            if takes_script and not text.startswith("-"):
-                if HOLE in text:
-                    slots = [part for part in word.parts if isinstance(part, Slot)]
-                    inner = Line(text, [slot.datum for slot in slots], depth=self._deeper())
-                    definitions, filled = inner._filled()
-                    texts = (
-                        new for old, new in zip(inner.pieces, filled, strict=True) if isinstance(old, Slot)
-                    )
-                    for slot, new in zip(slots, texts, strict=True):
-                        slot.datum = Datum.whole(new)
-                    word.parts.insert(0, first := Slot(Datum.whole(definitions), "bare"))
-                    self.pieces[word.start] = first
-                return
-            takes_script = (
-                takes_script or text == "eval" or (in_shell and bool(re.fullmatch(r"-[a-z]*c[a-z]*", text)))
-            )
-            in_shell = in_shell or os.path.basename(text) in _SHELLS
+        slots = [part for part in word.parts if isinstance(part, Slot)]
+        # The first inner script sets the variables for all those inside it.
+        variables = self._variables if self._inner else _Variables("_hpcflow_inner")
+        variables.exported = variables.exported or self._inner
+        inner = Line(word.text, [slot.datum for slot in slots], depth=self._deeper(), variables=variables)
+        for slot, seen in zip(
+            slots, (piece for piece in inner.pieces if isinstance(piece, Slot)), strict=True
+        ):
+            slot.datum = Datum.whole(variables.fill(seen))
+        if not self._inner:
+            word.parts.insert(0, first := Slot(Datum.whole(variables.assignments()), "bare"))
+            self.pieces[word.start] = first
 
     def _deeper(self) -> int:
         if self._depth >= MAX_NESTING:

@@ -102,15 +102,14 @@ def _frame(pandas: Any, interface: Interface, extraction: Extraction, path: str)
         id_columns = [ID, *(old for old, new in renames.items() if str(new).lower() == ID)]
         if not options.keys() & {"sep", "delimiter"}:
             options["sep"] = _separator(path, {column.lower() for column in id_columns})
+            if not options.keys() & {"engine", "skipfooter"}:
+                options.setdefault("float_precision", "round_trip")
+        frame = pandas.read_csv(path, **options)
         # Ids stay as written: 007 is not 7, and NA is sodium.
-        defaults = {"converters": dict.fromkeys(id_columns, str), "float_precision": "round_trip"}
-        if (
-            options.get("engine") == "python"
-            or len(options.get("sep") or "??") > 1
-            or "skipfooter" in options
-        ):
-            del defaults["float_precision"]
-        frame = pandas.read_csv(path, **defaults | options).rename(columns=renames)
+        texts = pandas.read_csv(path, **options | {"dtype": str, "na_filter": False})
+        frame = frame.assign(**{each: texts[each] for each in id_columns if each in texts}).rename(
+            columns=renames
+        )
     frame = frame.rename(columns=lambda column: str(column).strip().lower())
     for column in (ID, name.lower()):
         if column not in frame.columns:

@@ -1,0 +1,118 @@
+"""What reaches the instance, and each task's folder and environment."""
+
+import io
+import os
+import tarfile
+
+import pytest
+
+from hpcflow.flowir.environment import environment_of
+from hpcflow.flowir.recipe import Command, Recipe
+
+
+def test_dependencies_and_virtual_environments(author):
+    user = author.user
+    user.write("Kit.application/bin/tool", "#!/bin/sh\necho tool $@")
+    user.write("elsewhere/db.txt", "db")
+    user.write("envs/py/marker", "")
+    author.write(f"""
+        application-dependencies: {{default: [Kit.application, Base.db]}}
+        virtual-environments: {{default: [{user.folder}/envs/py]}}
+        components:
+        - name: A
+          command: {{executable: kit/bin/tool, arguments: "base/db.txt:output"}}
+          references: ["base/db.txt:output"]
+    """).submit("-s", "Base.db=elsewhere:copy")
+    assert author.stdout("A") == "tool db\n"
+    assert [(user.instance / name).is_symlink() for name in ("kit", "base", "py")] == [True, False, True]
+
+
+def test_replacing_linked_data_leaves_the_original(user):
+    user.write("flow.yaml", "components: [{name: A, command: {executable: cat, arguments: ../../../data/f}}]")
+    user.write("manifest.yaml", "data: tables:link")
+    original = user.write("tables/f", "original")
+    user.write("mine", "mine")
+    user.submit("flow.yaml", "--manifest", "manifest.yaml", "-d", "mine:f")
+    assert (user.read("stages/stage0/A/out.stdout"), original.read_text()) == ("mine", "original")
+
+
+def test_copies_keep_links_and_are_not_writable_by_others(author):
+    author.write(
+        "components: [{name: A, command: {executable: 'true'}, references: ['data:copy']}]",
+        {"data/deploy/f": "inside", "lib/g": "sibling", "../outside": "outside"},
+    )
+    package, instance = author.user.folder / "pkg", author.user.instance
+    (package / "data/sibling").symlink_to("../lib/g")
+    (package / "data/outside").symlink_to("../../outside")
+    for path in (package / "data", package / "data/deploy/f"):
+        path.chmod(0o777)
+    author.submit()
+    assert (instance / "data/sibling").resolve() == instance / "lib/g"
+    for name in ("sibling", "outside"):
+        assert author.user.read(f"stages/stage0/A/data/{name}") == name
+    assert not [path for path in instance.rglob("*") if not path.is_symlink() and path.stat().st_mode & 0o022]
+
+
+def test_earlier_runs_inside_the_package_are_not_copied(user):
+    user.write("conf/flowir_package.yaml", "components: [{name: A, command: {executable: 'true'}}]")
+    user.hpcflow("submit", ".", "--instance", "first")
+    user.submit(".")
+    assert not {"first", "run.instance"} & set(os.listdir(user.instance))
+
+
+def test_an_archive_cannot_write_outside_its_folder(author):
+    author.write(
+        "components: [{name: A, command: {executable: 'true'}, references: ['input/a.tar:extract']}]"
+    )
+    with tarfile.open(author.user.folder / "a.tar", "w") as tar:
+        tar.addfile(tarfile.TarInfo("../escaped"), io.BytesIO())
+    assert "may not be unpacked" in author.submit("-i", "a.tar", expect=1).stderr
+    assert not list(author.user.instance.rglob("escaped"))
+
+
+def test_patterns_paths_by_replica_and_a_linked_stream(author):
+    author.write(
+        """
+        components:
+        - name: A
+          command: {interpreter: bash, arguments: "x=7; echo $x > r1.txt; echo kept"}
+        - name: B
+          command: {executable: echo, arguments: "A/r*.txt:output data/%(replica)s.txt:output"}
+          references: ["A/r*.txt:output", "data/%(replica)s.txt:output", "A/out.stdout:link"]
+          workflowAttributes: {replicate: 2}
+        """,
+        {"data/0.txt": "zero", "data/1.txt": "\ufeffone\r\n"},
+    ).submit()
+    assert [author.stdout(name) for name in ("A", "B0", "B1")] == ["kept\n", "7 zero\n", "7 one\n"]
+
+
+def test_an_update_runs_only_what_changed(author):
+    author.write(
+        """
+        variables: {default: {global: {n: 1}}}
+        components:
+        - {name: A, command: {executable: bin/a.sh}, workflowAttributes: {replicate: "%(n)s"}}
+        - {name: B, command: {executable: bin/b.sh}}
+        """,
+        {"bin/a.sh": "#!/bin/sh\necho $$ $FLOW_RUN_ID", "bin/b.sh": "#!/bin/sh\necho old"},
+    ).submit()
+    first = author.stdout("A0")
+    author.user.write("pkg/bin/b.sh", "#!/bin/sh\necho new")
+    author.user.hpcflow("resume", author.user.instance, "--update", "--set", "n=2")
+    assert (author.stdout("A0"), author.stdout("B")) == (first, "new\n")
+    assert author.stdout("A1").split()[1] == first.split()[1]
+
+
+@pytest.mark.parametrize(
+    ("defined", "expected"),
+    [
+        ({}, {}),
+        ({"DEFAULTS": "HOME:UNSET", "EMPTY": ""}, {"HOME": "/h"}),
+        ({"DEFAULTS": "PATH", "PATH": "$INSTANCE_DIR/bin:$PATH"}, {"PATH": "/r$HOME/bin:/p"}),
+        ({"A": "a", "B": "$A", "C": "${B}$HOME"}, {"A": "a", "B": "a", "C": "$A/h"}),
+    ],
+)
+def test_environments(defined, expected):
+    recipe = Recipe(0, "A", Command("env", "", environment=defined))
+    found = environment_of(recipe, "/r$HOME", {"HOME": "/h", "PATH": "/p"})
+    assert found == {**expected, "INSTANCE_DIR": "/r$HOME"}
