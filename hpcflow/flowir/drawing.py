@@ -35,11 +35,12 @@ def trace(groups: Sequence[Group]) -> Diagram:
         for reference in (*references, *(each.later for each in references if each.later)):
             source = _spot(reference.loop, reference.stage, reference.producer)
             if source in recipes:
-                label = "next turn" if reference.iteration == "previous" else "watched" * reference.watched
-                diagram.arrows[Arrow(source, spot, label=label)] = None
+                backward = reference.iteration == "previous"
+                label = "next turn" if backward else "watched" * reference.watched
+                diagram.arrows[Arrow(source, spot, label=label, backward=backward)] = None
         if recipe.condition:
             first = next(other for other in recipes if other.boxes == spot.boxes)
-            diagram.arrows[Arrow(spot, first, control=True, label="while true")] = None
+            diagram.arrows[Arrow(spot, first, control=True, label="while true", backward=True)] = None
     return diagram
 
 

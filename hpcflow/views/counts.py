@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from hpcflow.graph.model import TaskState
 from hpcflow.state.run import RunState
+from hpcflow.units import format_time
 from hpcflow.views.waiting import remote_jobs
 
 LABELS = [state.label for state in TaskState]
@@ -36,6 +37,12 @@ def overall(counts: Sequence[int]) -> str:
     found = by_label(counts)
     order = ("failed", "running", "queued", "waiting", "cancelled", "done")
     return next((label for label in order if label in found), "skipped")
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 0.1:
+        return format_time(seconds)
+    return f"{seconds * 1000:.0f}ms" if seconds >= 0.001 else "<1ms"
 
 
 def jobs_in_words(state: RunState) -> str:

@@ -14,12 +14,12 @@ from hpcflow.graph.values import END, Value
 from hpcflow.state.tasks import NO_PARENT
 from hpcflow.units import counted, format_size, format_time
 from hpcflow.views.console import as_text, indented, one_line, show, shown_path
-from hpcflow.views.counts import LABELS, tasks_in_words
+from hpcflow.views.counts import LABELS, duration, tasks_in_words
 from hpcflow.views.facts import clock_time, facts_of
 from hpcflow.views.failures import tail
 from hpcflow.views.folding import count_states
 from hpcflow.views.history import Attempt, History
-from hpcflow.views.reading import BRANCH, RETURN, Run, decision_of, folder_of, json_text
+from hpcflow.views.reading import BRANCH, RETURN, Run, decision_of, folder_of, json_of, json_text
 from hpcflow.views.screen import Screen
 from hpcflow.views.table import draw_table
 from hpcflow.views.waiting import why_waiting
@@ -59,9 +59,12 @@ def _fields(run: Run, task: int) -> Iterator[tuple[str, str]]:
     yield "run", parameters.pop("run", "")
     yield "inputs", "\n".join(f"{name} = {text}" for name, text in parameters.items())
     outputs = {
-        name: json_text(value.json) if value.json != NULL else _unlisted(value)
+        name: json_text(held) if (held := json_of(run.layout, value)) != NULL else _unlisted(value)
         for name, value in node.values.items()
-        if isinstance(value, Value) and name != END and not (branch and name == BRANCH)
+        if isinstance(value, Value)
+        and name != END
+        and not (branch and name == BRANCH)
+        and not (node.group.spawns and value.json == NULL)
     }
     yield "output", outputs.get(RETURN) or "\n".join(f"{name} = {text}" for name, text in outputs.items())
     yield "branch", branch
@@ -128,7 +131,7 @@ def _attempts(screen: Screen, history: History, attempts: Sequence[Attempt]) -> 
                 "job": hello.job if hello else "",
                 "host": hello.host if hello else "",
                 "started": clock_time(attempt.at),
-                "time": "" if seconds is None else format_time(seconds),
+                "time": "" if seconds is None else duration(seconds),
                 "memory": format_size(finished.memory) if finished and finished.memory else "-",
                 "end": attempt.ending,
             }

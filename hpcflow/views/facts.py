@@ -46,14 +46,16 @@ class Facts(Struct, gc=False):
         return max(0, time.time() - self.started) if self.started and self.listed.state == "running" else None
 
 
-def facts_of(run: Run, history: History, tasks: Iterable[int], with_logs: bool = False) -> Iterator[Facts]:
+def facts_of(
+    run: Run, history: History, tasks: Iterable[int], with_logs: bool = False, large: bool = True
+) -> Iterator[Facts]:
     """`with_logs` adds to a failure's reason what the task wrote to stderr."""
     graph, pasts, logs = run.graph, run.state.pasts, MOST_LOGS if with_logs else 0
     node = output = None
     for task in tasks:
         if node is None or not 0 <= task - node.first < len(node.states):
             node = graph.node_of(task)
-            output = output_of(node)
+            output = output_of(run.layout, node, large)
         assert output is not None
         now, past = node.states[task & REPLICA_MASK], pasts.get(task)
         attempts = history.attempts.get(task)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterator
 from typing import Literal
 
@@ -9,7 +10,7 @@ from msgspec import Struct
 
 from hpcflow.instance.epochs import journal_path
 from hpcflow.instance.journal import RECORDS, Heard, Record
-from hpcflow.instance.logs import decode_prefix, read_lines, read_whole_lines
+from hpcflow.instance.logs import decode_prefix, read_lines
 from hpcflow.instance.markers import MARKERS, Alive, Blocked, Finished, Hello, Leaving, Parked, Started
 from hpcflow.state.loading import journals
 from hpcflow.state.run import describe
@@ -82,16 +83,22 @@ def _records(run: Run, needle: bytes) -> Iterator[Record]:
     for epoch, limit in journals(run.layout).items():
         if epoch > run.position.epoch:
             break
-        offset, end = 0, run.position.size if epoch == run.position.epoch else limit
-        while offset < end and (data := read_whole_lines(journal_path(run.layout, epoch), offset)):
-            data = data[: int(min(len(data), end - offset))]
-            offset += len(data)
-            yield from decode_prefix(RECORDS, b"".join(_lines_with(needle, data)) if needle else data)[0]
+        path, end = (
+            journal_path(run.layout, epoch),
+            run.position.size if epoch == run.position.epoch else limit,
+        )
+        if needle:
+            yield from decode_prefix(RECORDS, b"".join(_lines_with(needle, path, end)))[0]
+            continue
+        records, offset = read_lines(path, 0, RECORDS, end)
+        while records:
+            yield from records
+            records, offset = read_lines(path, offset, RECORDS, end)
     yield from run.unheard
 
 
-def _lines_with(needle: bytes, data: bytes) -> Iterator[bytes]:
-    end = 0
-    while (found := data.find(needle, end)) >= 0:
-        end = data.index(b"\n", found) + 1
-        yield data[data.rfind(b"\n", 0, found) + 1 : end]
+def _lines_with(needle: bytes, path: str, limit: float) -> Iterator[bytes]:
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        end, limit = 0, int(min(limit, len(data)))
+        while (found := data.find(needle, end, limit)) >= 0 and (end := data.find(b"\n", found) + 1):
+            yield data[data.rfind(b"\n", 0, found) + 1 : end]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 
 from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.graph.model import NULL, REPLICA_MASK
@@ -12,6 +11,7 @@ from hpcflow.instance.logs import encode_lines
 from hpcflow.state.tasks import DONE
 from hpcflow.units import format_size, format_time
 from hpcflow.views.console import one_line, shortened, show, shown_path, write
+from hpcflow.views.counts import duration
 from hpcflow.views.facts import Facts, clock_time, facts_of
 from hpcflow.views.history import History
 from hpcflow.views.reading import Run, decision_of, folder_of, json_text
@@ -21,7 +21,6 @@ from hpcflow.views.table import draw_table
 DEFAULT_COLUMNS = ("name", "state", "time", "result")
 LONGEST_RESULT = 200
 _NUMBERS = ("time", "cpu", "memory", "attempts", "exit", "needs")
-_format_time = lru_cache(maxsize=4096)(format_time)
 
 
 def show_json(run: Run, tasks: Sequence[int]) -> None:
@@ -34,7 +33,8 @@ def show_table(run: Run, tasks: Sequence[int], titles: Sequence[str]) -> None:
         if title not in cells:
             fix = did_you_mean(title, cells, f"Choose from: {', '.join(cells)}.")
             raise InputError(Problem(f"there is no column {title!r}.", fix, "--columns"))
-    rows = list(facts_of(run, History(run), tasks, with_logs="reason" in titles or "result" in titles))
+    with_logs = "reason" in titles or "result" in titles
+    rows = list(facts_of(run, History(run), tasks, with_logs, large="output" in titles))
     if rows:
         columns = {title: list(map(one_line, map(cells[title], rows))) for title in titles}
         show("\n".join(draw_table(Screen(sys.stdout), columns, _NUMBERS)))
@@ -59,7 +59,7 @@ def _cells(run: Run) -> dict[str, Callable[[Facts], str]]:
         "job": lambda facts: facts.listed.job or "",
         "host": lambda facts: facts.listed.host or "",
         "started": lambda facts: clock_time(facts.started) if facts.started else "",
-        "time": lambda facts: "" if (took := facts.seconds) is None else _format_time(round(took, 2)),
+        "time": lambda facts: "" if (took := facts.seconds) is None else duration(took),
         "cpu": lambda facts: format_time(facts.finished.cpu) if facts.finished else "",
         "memory": lambda facts: format_size(end.memory) if (end := facts.finished) and end.memory else "",
         "folder": lambda facts: shown_path(folder_of(run.layout, run.state, facts.task)),

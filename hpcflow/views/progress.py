@@ -69,7 +69,7 @@ class ProgressDisplay:
         """Relay what steps print, and say when the first few start and end."""
         for marker in markers:
             if type(marker) is Printed:
-                self.printed(marker)
+                self._relay(marker)
             elif self._events_left and (type(marker) is Started or type(marker) is Finished):
                 self._report(marker)
 
@@ -92,7 +92,7 @@ class ProgressDisplay:
             self._screen.clear()
             say("\n".join(lines))
 
-    def printed(self, marker: Printed) -> None:
+    def _relay(self, marker: Printed) -> None:
         self._screen.clear()
         write(sys.stdout if marker.stream == 1 else sys.stderr, marker.text)
         if self._live:

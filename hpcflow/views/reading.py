@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 
 from msgspec import Raw, json
@@ -19,6 +20,7 @@ from hpcflow.state.tasks import Node
 
 # A task with an output of the first name is a function. With both, it is a condition.
 RETURN, BRANCH = "return", "branch"
+UNREAD = Raw(b'"..."')
 
 
 class Run:
@@ -49,10 +51,20 @@ def folder_of(layout: Layout, state: RunState, task: int) -> str:
     return f"{layout.root}/{state.graph.node_of(task).group.task_folder(task & REPLICA_MASK)}"
 
 
-def output_of(node: Node) -> Raw | dict[str, Raw]:
-    """A function's value or a step's outputs, as far as JSON can hold them."""
+def json_of(layout: Layout, value: Value) -> Raw:
+    """Null if JSON cannot hold it."""
+    if value.json_blob:
+        with contextlib.suppress(FileNotFoundError), open(f"{layout.blobs}/{value.json_blob}", "rb") as file:
+            return Raw(file.read())
+    return value.json
+
+
+def output_of(layout: Layout, node: Node, large: bool) -> Raw | dict[str, Raw]:
+    """A function's value or a step's outputs. Without `large`, those in files of their own are not read."""
     outputs = {
-        name: value.json for name, value in node.values.items() if name != END and type(value) is Value
+        name: value.json if not value.json_blob else json_of(layout, value) if large else UNREAD
+        for name, value in node.values.items()
+        if name != END and type(value) is Value and not (node.group.spawns and value.json == NULL)
     }
     return outputs.get(RETURN) or outputs or NULL
 

@@ -1,0 +1,1 @@
+"""Pictures and pages: the graph and the report."""
