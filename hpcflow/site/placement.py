@@ -2,23 +2,170 @@
 
 from __future__ import annotations
 
+from fnmatch import fnmatchcase
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.graph.resources import Resources
-from hpcflow.site.model import Site
+from hpcflow.site.model import Node, Queue, Site
 from hpcflow.site.shape import Shape
+from hpcflow.units import GIB, counted, format_size, format_time
+
+SMALL_MEMORY = 2 * GIB  # a request up to this takes the partition's default, where that covers it
+DEFAULT_SPREAD = 16
+_UNSTATED = Queue()
 
 
 def tailor(site: Site, group_name: str, resources: Resources) -> Resources:
-    """A group's resources after the site's rules for its name."""
+    """A group's resources after the site's rules for its name. Later rules win."""
+    for pattern, rule in site.tasks.items():
+        if fnmatchcase(group_name, pattern) or fnmatchcase(group_name, f"*.{pattern}"):
+            changes = {key: value for key, value in asdict(rule).items() if value}
+            if rule.gpus == 0:
+                changes["gpus"] = 0
+            resources = replace(resources, **changes)
     return resources
+
+
+def overlay(base: Queue, top: Queue) -> Queue:
+    """`base`, with what `top` states in its place."""
+    stated: dict[str, Any] = {
+        key: value for key, value in asdict(top).items() if value != getattr(_UNSTATED, key)
+    }
+    stated.update(setup=base.setup + top.setup, sbatch={**base.sbatch, **top.sbatch})
+    return replace(base, **stated)
+
+
+def settings(site: Site, partition: str, profile: str = "") -> Queue:
+    """All that holds for a job: the site's settings, then its partition's, then its profile's."""
+    queue = Queue(
+        partition=partition, account=site.account, qos=site.qos, setup=site.setup, sbatch=site.sbatch
+    )
+    queue = overlay(queue, site.partitions.get(partition, _UNSTATED))
+    queue = overlay(queue, replace(site.profiles.get(profile, _UNSTATED), partition=""))
+    return replace(queue, whole_nodes=True) if queue.sbatch.get("exclusive") is True else queue
 
 
 def place(site: Site, resources: Resources) -> Shape:
     """The shape of job for a task on a cluster. Raises InputError if the task can never run."""
-    nodes = resources.nodes or 1
-    return Shape(
-        cpus=resources.cpus * -(-resources.ranks // nodes),
-        memory=resources.memory_bytes,
-        gpus=resources.gpus,
-        nodes=nodes,
-        ranks=resources.ranks,
+    profile = resources.profile if resources.profile in site.profiles else ""
+    obstacles = []
+    for partition in _candidates(site, resources.profile):
+        queue = settings(site, partition, profile)
+        shape = _fit(queue, resources)
+        if isinstance(shape, Shape):
+            own_limit = profile and site.profiles[profile].submitted_jobs
+            return replace(
+                shape, queue=profile if own_limit else partition, partition=partition, profile=profile
+            )
+        obstacles.append(f"{partition or profile} {shape}")
+    raise InputError(
+        Problem(
+            f"no partition can run a task of {_describe(resources)}: {'; '.join(obstacles)}.",
+            "Ask for less, or name a partition or profile that has more: `hpcflow site show` lists them.",
+        )
     )
+
+
+def _candidates(site: Site, asked: str) -> list[str]:
+    """The partitions to try, in order. The empty name leaves the choice to the scheduler."""
+    if asked in site.profiles:
+        if partition := site.profiles[asked].partition:
+            return [partition]
+    elif asked in site.partitions:
+        return [asked]
+    elif asked:
+        known = [*site.profiles, *site.partitions]
+        fix = "Define it under `profiles` in the site file" + (
+            f", or use: {', '.join(known)}." if known else "."
+        )
+        raise InputError(
+            Problem(f"the site has no profile or partition {asked!r}.", did_you_mean(asked, known, fix))
+        )
+    others = [name for name, queue in site.partitions.items() if queue.automatic is not False]
+    return [name for name in dict.fromkeys([site.partition, *others]) if name] or [""]
+
+
+def _fit(queue: Queue, task: Resources) -> Shape | str:
+    """The job for a task in one partition, or what stands in its way."""
+    if queue.max_time and task.seconds > queue.max_time:
+        return f"allows {format_time(queue.max_time)}"
+    kinds = queue.nodes or (Node(),)
+    obstacle = ""
+    # A task is spread over nodes only if no kind of node holds it whole.
+    for kind in sorted(kinds, key=lambda kind: _nodes_needed(kind, task)):
+        nodes = _nodes_needed(kind, task)
+        if not _holds(kind, task, nodes):
+            continue
+        counts = [other.count for other in kinds if _holds(other, task, nodes)]
+        most = min(filter(None, (queue.max_nodes, all(counts) and sum(counts))), default=0)
+        if most and nodes > most:
+            obstacle = f"gives such a job {counted(most, 'node')} at most"
+        elif nodes < queue.min_nodes:
+            obstacle = f"takes jobs of {queue.min_nodes} nodes or more"
+        else:
+            return _shape(queue, kind, task, nodes)
+    return obstacle or "has nodes of " + " or ".join(dict.fromkeys(map(describe_node, kinds)))
+
+
+def _nodes_needed(kind: Node, task: Resources) -> int:
+    if task.nodes or kind.cores < task.cpus:
+        return task.nodes or 1
+    return -(-task.ranks // (kind.cores // task.cpus))
+
+
+def _cores_on_each(task: Resources, nodes: int) -> int:
+    return task.cpus * -(-task.ranks // nodes)
+
+
+def _holds(kind: Node, task: Resources, nodes: int) -> bool:
+    return (
+        (not kind.cores or _cores_on_each(task, nodes) <= kind.cores)
+        and (not kind.memory or task.memory_bytes <= kind.memory)
+        and (kind.gpus is None or task.gpus <= kind.gpus)
+    )
+
+
+def _shape(queue: Queue, kind: Node, task: Resources, nodes: int) -> Shape:
+    default_time = max(queue.default_time or queue.max_time, queue.min_time)
+    shape = Shape(
+        min_time=queue.min_time,
+        default_time=min(default_time, queue.max_time or default_time),
+        max_time=queue.max_time,
+        submitted_jobs=queue.submitted_jobs,
+    )
+    if nodes == 1:
+        # At most half of the nodes: a job that needs them all waits for ever once one is down.
+        available = min(filter(None, (queue.max_nodes, kind.count and -(-kind.count // 2))), default=1)
+        spread = queue.spread or min(available, DEFAULT_SPREAD)
+        shape = replace(shape, max_nodes=min(spread, queue.max_nodes or spread, kind.count or spread))
+        if queue.whole_nodes and kind.cores and (kind.gpus is not None or not task.gpus):
+            return replace(shape, cpus=kind.cores, memory=kind.memory, gpus=kind.gpus or 0, packs=True)
+    cpus = _cores_on_each(task, nodes)
+    memory = kind.memory if queue.whole_nodes else _memory(queue, kind, task.memory_bytes, cpus)
+    return replace(shape, cpus=cpus, memory=memory, gpus=task.gpus, nodes=nodes, ranks=task.ranks)
+
+
+def _memory(queue: Queue, kind: Node, asked: int, cpus: int) -> int:
+    """Round a request up, so that tasks with similar ones share runners."""
+    if asked <= min(queue.default_memory * cpus, SMALL_MEMORY):
+        return queue.default_memory * cpus if queue.ask_memory else 0
+    rounded = -(-asked // GIB) * GIB
+    return min(rounded, kind.memory or rounded)
+
+
+def describe_node(kind: Node) -> str:
+    return ", ".join(_amounts(kind.cores, kind.memory, kind.gpus)) or "unknown size"
+
+
+def _describe(task: Resources) -> str:
+    parts = _amounts(task.cores, task.memory_bytes, task.gpus or None)
+    parts += [counted(task.nodes, "node")] * (task.nodes > 1)
+    return ", ".join(parts + [format_time(task.seconds)] * bool(task.seconds))
+
+
+def _amounts(cores: int, memory: int, gpus: int | None) -> list[str]:
+    parts = [cores and counted(cores, "core"), memory and format_size(memory)]
+    return [part for part in (*parts, gpus is not None and counted(gpus, "GPU")) if part]

@@ -8,7 +8,9 @@ from msgspec import Struct
 class Shape(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
     """What one runner holds. Tasks with equal shapes share runners. Zero means not stated."""
 
-    queue: str = ""  # the site's partition or profile
+    queue: str = ""  # the partition or profile that `submitted_jobs` counts jobs in
+    partition: str = ""  # a key of the site's partitions
+    profile: str = ""  # a key of the site's profiles
     cpus: int = 1  # on each node
     memory: int = 0  # on each node
     gpus: int = 0  # on each node

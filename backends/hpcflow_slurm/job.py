@@ -1,0 +1,146 @@
+"""The description of an array job: sbatch's options, and the script."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from typing import NamedTuple
+
+from hpcflow.backend import JOB_END, JOB_ID, JOB_INDEX, NODE, JobArray
+from hpcflow.site.model import Queue, Renamed, Site
+from hpcflow.site.options import PLACEHOLDER
+from hpcflow.site.placement import settings
+from hpcflow.units import MIB
+
+# Only a line of the site file itself counts: `module` and `conda` fail harmlessly within.
+_STOP_ON_FAILURE = (
+    "trap '(( ${#BASH_SOURCE[@]} > 1 )) ||"
+    ' { echo "hpcflow: this set-up line of the site file failed: $BASH_COMMAND" >&2; exit 1; }\' ERR'
+)
+
+
+class Job(NamedTuple):
+    options: dict[str, str | bool]  # by long name; True is a bare flag
+    script: str
+
+
+def describe(site: Site, array: JobArray) -> Job:
+    queue = settings(site, array.shape.partition, array.shape.profile)
+    options = _adapt(_options(queue, array), queue, array)
+    return Job(options, _script(site, queue, array))
+
+
+def _minutes(array: JobArray) -> int:
+    minutes = math.ceil(array.time / 60)
+    return min(minutes, max(int(array.shape.max_time // 60), 1)) if array.shape.max_time else minutes
+
+
+def _options(queue: Queue, array: JobArray) -> dict[str, str | bool]:
+    shape = array.shape
+    # A slot for each core of a packed node, since MPI launchers count slots.
+    slots = shape.cpus if shape.packs else math.ceil(shape.ranks / shape.nodes)
+    minutes = _minutes(array)
+    memory = f"{math.ceil(shape.memory / MIB)}M" if shape.memory else ""
+    options: dict[str, str | bool] = {
+        "job-name": array.token,
+        "array": f"0-{array.count - 1}",
+        "account": queue.account,
+        "partition": queue.partition,
+        "qos": queue.qos,
+        "constraint": queue.constraint,
+        "nodes": str(shape.nodes * array.runners),
+        "ntasks-per-node": str(slots),
+        "cpus-per-task": str(shape.cpus // slots),
+        # Zero is all of a node's memory. Among unlike nodes, a figure picks those that have enough.
+        "mem": "0" if queue.whole_nodes and len({node.memory for node in queue.nodes}) < 2 else memory,
+        "gres": ":".join(filter(None, ("gpu", queue.gpu_type, str(shape.gpus)))) if shape.gpus else "",
+        "exclusive": bool(queue.whole_nodes),
+        "time": f"{minutes // 60}:{minutes % 60:02}:00" if minutes else "",
+        "exclude": ",".join(array.avoid),
+        "no-kill": array.runners > 1,
+        "no-requeue": True,  # retries have one owner, the head
+        "chdir": array.folder,
+        "output": _log_pattern(array),
+        "open-mode": "append",
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+def _log_pattern(array: JobArray) -> str:
+    stem = f"{array.folder}/{array.token}"
+    if "\\" in stem:
+        # A backslash turns off all of Slurm's replacements, so these jobs share one log.
+        return stem.replace("\\", "\\\\") + ".out"
+    return stem.replace("%", "%%") + "_%a.out"
+
+
+def _adapt(options: dict[str, str | bool], queue: Queue, array: JobArray) -> dict[str, str | bool]:
+    """Add, rename and omit options as the site file says."""
+    shape = array.shape
+    megabytes = math.ceil(shape.memory / MIB)
+    figures = {
+        "cpus": shape.cpus,
+        "memory": megabytes,
+        "memory_per_cpu": megabytes // shape.cpus if shape.packs else math.ceil(megabytes / shape.cpus),
+        "gpus": shape.gpus,
+        "gpu_type": queue.gpu_type,
+        "total_gpus": shape.gpus * shape.nodes * array.runners,
+        "nodes": shape.nodes * array.runners,
+        "ranks": shape.ranks * array.runners,
+        "minutes": _minutes(array),
+    }
+    gpus_on_each = str(options.get("gres", "")).removeprefix("gpu:")
+    # These spellings of memory and GPUs count them in another way.
+    respelled = {
+        ("mem", "mem-per-cpu"): "{memory_per_cpu}M",
+        ("gres", "gpus-per-node"): gpus_on_each,
+        ("gres", "gpus"): "{gpu_type}:{total_gpus}" if queue.gpu_type else "{total_gpus}",
+    }
+    for name, setting in queue.sbatch.items():
+        if isinstance(setting, Renamed):
+            if name not in options:
+                continue
+            name, setting = setting.rename, respelled.get((name, setting.rename), options.pop(name))
+        if isinstance(setting, str):
+            if not all(figures[word] for word in PLACEHOLDER.findall(setting)):
+                continue
+            setting = PLACEHOLDER.sub(lambda match: str(figures[match[1]]), setting)
+            if name == "exclude" and array.avoid:
+                setting = ",".join((setting, *array.avoid))
+            elif name == "gres" and gpus_on_each and "gpu" not in setting:
+                setting = f"{setting},gpu:{gpus_on_each}"
+        if setting is False:
+            options.pop(name, None)
+        else:
+            options[name] = setting
+    for ours, theirs in (("mem", "mem-per-cpu"), ("mem", "mem-per-gpu"), ("no-requeue", "requeue")):
+        if theirs in options:
+            options.pop(ours, None)  # sbatch refuses the two together
+    return options
+
+
+def _script(site: Site, queue: Queue, array: JobArray) -> str:
+    lines = [
+        "#!/bin/bash",
+        f"export {JOB_INDEX}=${{SLURM_ARRAY_TASK_ID:-0}} {NODE}=$SLURMD_NODENAME",
+        f"export {JOB_ID}=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}",
+    ]
+    if home := shlex.quote(site.contact.cluster) if site.contact.cluster else "":
+        lines.append(f'[[ ${{SLURM_CLUSTER_NAME:-{home}}} == {home} ]] || {JOB_ID}+=";$SLURM_CLUSTER_NAME"')
+    # Slurm tells a job its end only since 23.02.
+    guess = f"$(($(date +%s) + {_minutes(array) * 60}))" if array.time else ""
+    lines.append(f"{JOB_END}=${{SLURM_JOB_END_TIME:-{guess}}}; [[ -z ${JOB_END} ]] || export {JOB_END}")
+    lines.append("export SLURM_EXPORT_ENV=ALL")  # or --export=NONE would hold for srun too
+    if queue.setup:
+        lines += [_STOP_ON_FAILURE, *(line.rstrip("\n") for line in queue.setup), "trap - ERR"]
+    command = array.command
+    if array.runners > 1:
+        command = (
+            *("srun", f"--nodes={array.runners}", f"--ntasks={array.runners}", "--ntasks-per-node=1"),
+            f"--cpus-per-task={array.shape.cpus}",
+            # Each runner lives, leaves and dies alone.
+            *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
+            *("--cpu-bind=none", "--mpi=none", "--input=none"),
+            *("/bin/bash", "-c", f'{NODE}=$SLURMD_NODENAME exec "$@"', "runner", *command),
+        )
+    return "\n".join([*lines, f"exec {shlex.join(command)}", ""])
