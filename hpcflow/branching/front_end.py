@@ -49,8 +49,8 @@ class BranchingWorkflow:
     def plan(self) -> Mapping[str, object]:
         return plan_of(self.roots, self.survey)
 
-    def check(self) -> None:
-        """Tasks take no input files that could be checked."""
+    def check(self, programs: bool = True) -> None:
+        """Tasks name no input files or programs that could be checked."""
 
     def sources(self) -> Sequence[str]:
         return list(self._sources.files)
