@@ -39,7 +39,7 @@ class Workflow(Protocol):
         """What `plan --json` prints."""
 
     def check(self, programs: bool = True) -> None:
-        """Raise InputError if an input file is missing, or, with `programs`, one that the PATH should have."""
+        """Raise InputError if an input file is missing, or with `programs` one that the PATH lacks."""
 
     def sources(self) -> Sequence[str]:
         """The user's files that define it, so that `resume` can say when one has been edited."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from hpcflow.graph.model import REPLICA_MASK
 from hpcflow.graph.values import END, Delivered, Key, Missing, Value
 from hpcflow.head.desk import Desk, Tell
-from hpcflow.instance.journal import Rejected, Woken
+from hpcflow.instance.journal import Orphaned, Rejected, Woken
 from hpcflow.instance.messages import Deliver
 from hpcflow.state.run import Watch
 from hpcflow.state.tasks import DONE
@@ -111,6 +111,10 @@ class Promises:
         """Call when no task is ready. Fails one task if none can ever move."""
         state, graph = self.state, self.graph
         if not graph.open or graph.doomed or not all(map(self._is_stuck, state.held)):
+            return
+        unconfirmed = (node for node in graph.nodes if node.unconfirmed and node.open)
+        if orphans := [t for n in unconfirmed if graph.state_of(n.parent) >= DONE for t in graph.tasks_of(n)]:
+            self.desk.record(Orphaned(orphans))
             return
         task = next(iter(state.held or state.parked), None)
         if task is None:

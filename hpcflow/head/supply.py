@@ -215,7 +215,7 @@ class Supply:
         """How many more jobs the site allows, and how many more runners -j does."""
         remote = {other: census.jobs for other, census in censuses.items() if not other.shape.local}
         jobs = (self.desk.site.limits.submitted_jobs or MOST_JOBS) - sum(map(len, remote.values()))
-        jobs -= False  # HEADJOB
+        jobs -= self.desk.site.head.job
         if pool.shape.submitted_jobs:
             queued = sum(
                 len(found) for other, found in remote.items() if other.shape.queue == pool.shape.queue

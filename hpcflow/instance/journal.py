@@ -73,6 +73,12 @@ class Rejected(Line):
     why: str
 
 
+class Orphaned(Line):
+    """Tasks are cancelled, since the replay that was to create them again has failed."""
+
+    tasks: list[int]
+
+
 class Submitting(Line):
     token: str
     shape: Shape
@@ -140,6 +146,7 @@ Record = (
     | Withdrawn
     | Woken
     | Rejected
+    | Orphaned
     | Submitting
     | Submitted
     | JobSeen

@@ -64,7 +64,9 @@ class Session:
     def lead(self, records: Sequence[Record], settings: Settings, mode: Mode) -> int:
         """Record `records`, run the head, and return the exit code."""
         where = shown_path(self.layout.root)
-        delegates = not "HEADJOB" and settings.site.backend != "fork" and mode in ("here", "detached")
+        delegates = (
+            settings.site.head.job and settings.site.backend != "fork" and mode in ("here", "detached")
+        )
         with (
             explaining_a_full_disk(f"continue with: hpcflow resume {where}"),
             contextlib.ExitStack() as stack,

@@ -205,7 +205,8 @@ class Lane:
     def _terminate(self, reason: Reason, now: float, worker_too: bool, gently: bool = False) -> None:
         self._verdict = self.worker.board.verdict = reason
         self.spoilt |= worker_too
-        self._kill_at = min(self._kill_at, now + (0 if self.pause else KILL_WAIT))
+        wait = max(KILL_WAIT, self.parcel.resources.signal_seconds if gently else 0)
+        self._kill_at = min(self._kill_at, now + (0 if self.pause else wait))
         if not gently:
             self.worker.signal(signal.SIGTERM, worker_too)
 

@@ -149,6 +149,11 @@ class RunState(Struct, dict=True):
         for task in record.tasks:
             self._reject(task, record.why)
 
+    def _orphaned(self, record: journal.Orphaned) -> None:
+        for task in record.tasks:
+            parent = self.graph.name_of(self.graph.node_of(task).parent)
+            self.graph.doom([task], Missing(parent, "cancelled", "it did not get as far as creating this"))
+
     def _submitting(self, record: journal.Submitting) -> None:
         self.arrays[record.token] = record
         for index in range(record.count):
@@ -431,6 +436,7 @@ _ON_RECORD: dict[type, _Handler] = {
     journal.Withdrawn: RunState._withdrawn,
     journal.Woken: RunState._woken,
     journal.Rejected: RunState._rejected,
+    journal.Orphaned: RunState._orphaned,
     journal.Submitting: RunState._submitting,
     journal.Submitted: RunState._submitted,
     journal.JobSeen: RunState._job_seen,

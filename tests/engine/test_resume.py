@@ -275,3 +275,31 @@ def test_clean_frees_files_and_resume_still_works(user):
     assert not list((user.instance / "attempts").iterdir())
     user.hpcflow("resume")
     assert ledger(user) == ["B"]
+
+
+def test_a_replay_that_fails_early_ends_the_run_and_keeps_its_children(user):
+    source = """
+        import os
+        from hpcflow import Automation, Input, Step
+
+        class Child(Step):
+            x = Input(int)
+            def execute(self):
+                print(self.x, file=open("ran", "a"), flush=True)
+                assert self.x == 0 or os.path.exists("fixed")
+
+        class Main(Step):
+            def execute(self):
+                assert not os.path.exists("broken")
+                Child("a", x=0), Child("b", x=1)
+
+        if __name__ == "__main__":
+            Automation(Main).run()
+    """
+    user.submit(user.write("w.py", source), expect=1)
+    broken = user.write("broken", "")
+    user.hpcflow("resume", "--update", expect=1)
+    assert user.status()["tasks"] == {"done": 1, "failed": 1, "cancelled": 1}
+    broken.rename(user.folder / "fixed")
+    user.hpcflow("resume")
+    assert sorted((user.folder / "ran").read_text().split()) == ["0", "1", "1"]
