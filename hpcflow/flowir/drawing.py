@@ -45,4 +45,4 @@ def trace(groups: Sequence[Group]) -> Diagram:
 
 
 def _spot(loop: str, stage: int, name: str) -> Spot:
-    return Spot((Box("loop", loop),) if loop else (), address(stage, name).name)
+    return Spot((Box("loop", loop.partition("@")[0]),) if loop else (), address(stage, name).name)

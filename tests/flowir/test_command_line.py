@@ -159,3 +159,17 @@ def test_an_output_too_long_for_the_kernel_says_what_to_do(author):
     stderr = author.write(json.dumps(workflow)).submit(expect=1).stderr
     assert "more than the kernel allows" in stderr
     assert ":link" in stderr
+
+
+def test_a_launcher_goes_before_the_program_alone():
+    argv = command_line.launching_shell("solver", f"{HOLE}; echo after", [Datum.whole("a b")])
+    assert printed([*argv, "printf", "[%s]"]) == "[solver][a b]after\n"
+
+
+def test_the_first_pass_sees_the_variables_of_the_job(author):
+    author.write("""
+        components:
+        - name: A
+          command: {executable: echo, arguments: "$HPCFLOW_TASK $(echo $HPCFLOW_CPUS)", environment: none}
+    """).submit()
+    assert author.stdout("A") == "stage0.A 1\n"

@@ -20,7 +20,8 @@ def dsl(author, workflows, entry="", components=SAY):
 
 
 def main(args="{}", steps="{a: say, b: say}"):
-    return f"- signature: {{name: main}}\n  steps: {steps}\n  execute: [{{target: <a>}}, {{target: <b>, args: {args}}}]"
+    execute = f"[{{target: <a>}}, {{target: <b>, args: {args}}}]"
+    return f"- signature: {{name: main}}\n  steps: {steps}\n  execute: {execute}"
 
 
 def test_repeated_names_count_own_steps_first(author):

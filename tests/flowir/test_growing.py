@@ -50,7 +50,9 @@ def test_a_condition_that_is_neither_true_nor_false_fails(author):
 
 @pytest.mark.parametrize("options", [[], ["--keep-going"]])
 def test_a_failed_loop_resumes_where_it_was(author, options):
-    check = "case stage0.Add:output in 3) test -f $INSTANCE_DIR/fixed && echo true;; 5) echo false;; *) echo true;; esac"
+    check = (
+        "case stage0.Add:output in 3) ls ../../../fixed >&2 || exit;; 5) exec echo false;; esac; echo true"
+    )
     counting(author, check).submit(*options, expect=1)
     early = author.user.instance / "stages/stage1/1#Add/out.stdout"
     written = early.stat().st_mtime_ns
@@ -67,7 +69,9 @@ def test_replicas_and_shutdowns_pass_through_a_loop(author):
         condition: Stop:output
         components:
         - name: Try
-          command: {interpreter: bash, arguments: "test %(replica)s != 1 && echo %(loopIteration)s.%(replica)s"}
+          command:
+            interpreter: bash
+            arguments: test %(replica)s != 1 && echo %(loopIteration)s.%(replica)s
           workflowAttributes: {replicate: 3, shutdownOn: [KnownIssue]}
         - name: Stop
           command: {interpreter: bash, arguments: "test %(loopIteration)s = 0 && echo true || echo false"}
@@ -158,3 +162,20 @@ def test_a_failing_observer_is_retried_and_named(author):
     assert author.user.read("stages/stage0/Watch/runs") == "x\n" * 7
     kept = sorted(path.stem for path in author.user.instance.glob("stages/stage0/Watch/streams/*.stdout"))
     assert kept == ["2", "3", "4", "5", "6"]
+
+
+def test_an_observer_watches_again_when_its_producer_is_resumed(author):
+    author.write("""
+        components:
+        - name: Sim
+          command:
+            interpreter: bash
+            arguments: test -f ../../../fixed && until test -f ../Watch/saw; do date > now; sleep 0.1; done
+        - name: Watch
+          command: {interpreter: bash, arguments: "test ! -f Sim:ref/now || touch saw"}
+          references: ["Sim:ref"]
+          workflowAttributes: {repeatInterval: 5}
+    """).submit("-j", "2", "--keep-going", expect=1)
+    (author.user.instance / "fixed").touch()
+    author.user.hpcflow("resume", author.user.instance)
+    assert author.states() == {"stage0.Sim": "done", "stage0.Watch": "done"}

@@ -95,7 +95,8 @@ def test_what_hooks_answer(author):
     rules = {"restartHookOn": ["Success"], "maxRestarts": "%(most)s"}
     files = {
         f"hooks/{name}.py": "import os\nimport experiment.model.codes as codes\nfrom . import shared\n"
-        f"def Restart(exitReason, log, **rest):\n    assert exitReason == codes.exitReasons['Success']\n    {body}"
+        "def Restart(exitReason, log, **rest):\n"
+        f"    assert exitReason == codes.exitReasons['Success']\n    {body}"
         for name, (body, _) in answers.items()
     }
     author.write(

@@ -232,6 +232,8 @@ class Components:
                 render(text, last)
         counters = counters_of(0, 0)
         arguments = command.split(counters)[1]
+        if "\0" in arguments:
+            raise HpcflowError("an item of an array is not text.")
         used: set[tuple[str, str]] = set()
         for start, end, reference in mentions(arguments, command.references, counters):
             spelling = arguments[start:end]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from hpcflow.errors import InputError, Problem
 
 MAX_ERRORS = 100
+MAX_WARNINGS = 20
 
 
 class Located(NamedTuple):
@@ -38,7 +39,10 @@ class Findings:
 
     def all_warnings(self) -> list[str]:
         ignored = [f"these fields have no effect here: {', '.join(self.ignored)}."] if self.ignored else []
-        return [*self.warnings, *ignored]
+        shown = list(self.warnings)
+        if len(shown) > MAX_WARNINGS:
+            shown[MAX_WARNINGS:] = [f"and {len(shown) - MAX_WARNINGS:,} more warnings."]
+        return shown + ignored
 
     def _in_order(self) -> list[Problem]:
         def position(problem: Problem) -> tuple[str, int]:

@@ -31,6 +31,7 @@ class FlowIRReader:
         self.active = list(dict.fromkeys((DEFAULT, platform)))
         self.platforms = {DEFAULT: None}
         self.blueprints: list[Layer] = []
+        self.imports: dict[tuple[int, str], Import] = {}
         self.document = Document()
 
     def read(self, item: Located) -> Document:
@@ -148,6 +149,12 @@ class FlowIRReader:
             if loops
             else None,
         )
+        first = self.imports.setdefault((source.stage, source.name), source)
+        if first is not source or "/" in source.name:
+            cause = (
+                f"an import needs a name of its own in its stage, with no '/': {source.name!r} is not one."
+            )
+            self.findings.error(item.where, cause, "Rename it.")
         self._check_bindings(source, shapes.section(top, "inputBindings"))
         entries = shapes.items(at(top, "components"), "components")
         if not entries:

@@ -51,7 +51,7 @@ def write_records(files: PackageFiles, user: Layer, flattened: object, root: str
     records = {
         "conf/flowir_instance.yaml": flattened,
         "conf/manifest.yaml": {
-            target: f"{each.source}:{'link' if each.linked else 'copy'}"
+            _printable(target): f"{_printable(each.source)}:{'link' if each.linked else 'copy'}"
             for target, each in sorted(files.placements.items())
         },
     }
@@ -69,3 +69,7 @@ def write_records(files: PackageFiles, user: Layer, flattened: object, root: str
         write_whole(
             f"{root}/{USER_VARIABLES}", [yaml.safe_dump(values, encoding="utf-8", allow_unicode=True)]
         )
+
+
+def _printable(path: str) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")

@@ -234,7 +234,7 @@ class Package:
         except FileNotFoundError:
             summary = Summary(_new_run_id(), time.time(), [], [], [])
         summary.outputs, summary.stage_weights = self.outputs, self.stage_weights
-        summary.leaves = self._leaves(len(self.stage_weights) - 1)
+        summary.leaves = self._leaves(len(self.stage_weights) - 1) or self._leaves(0)
         write_summary(root, summary)
         write_records(self.files, self.user, self._flattened(), root)
         for prototype in self.prototypes:

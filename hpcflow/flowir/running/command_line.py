@@ -14,6 +14,7 @@ MAX_ARGUMENT = 128 * 1024 - 1  # Linux's limit on any one of them
 LONG_SCRIPT = ".command.sh"
 _PLAIN_WORDS = re.compile(r"[\w./,:+@%= -]*", re.ASCII)
 _SPECIAL_IN_QUOTES = re.compile(r'["$`\\]')
+_LAUNCHERS = ("mpirun", "mpiexec", "srun")
 _MARK = f"hpcflow{os.urandom(8).hex()}"
 _BLANKS = re.compile(r"[ \t\n]+")
 
@@ -88,8 +89,19 @@ def argv_of(program: str | None, arguments: str, data: Sequence[Datum]) -> list[
     """With no `program`, the arguments are the whole line."""
     if program and not data and _PLAIN_WORDS.fullmatch(arguments):
         return [program, *arguments.split()]
-    line = Line((f"{quoted(program)} " if program else "") + arguments.rstrip("\n"), data)
+    line = _line(f"{quoted(program)} " if program else "", arguments, data)
     return line.argv() if line.plain and program else _shell(line.script())
+
+
+def launching_shell(program: str, arguments: str, data: Sequence[Datum]) -> list[str]:
+    """A shell that puts its own arguments, an MPI launcher, before the program alone."""
+    launcher = "" if os.path.basename(program) in _LAUNCHERS else '"$@" '
+    argv = _shell(_line(f"{launcher}{quoted(program)} ", arguments, data).script())
+    return [*argv, "sh"] if argv[1] == "-c" else argv
+
+
+def _line(start: str, arguments: str, data: Sequence[Datum]) -> Line:
+    return Line(start + arguments.rstrip("\n"), data)
 
 
 def too_long(what: str) -> HpcflowError:

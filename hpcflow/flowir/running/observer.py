@@ -11,11 +11,11 @@ import msgspec
 from msgspec.structs import replace
 
 from hpcflow.flowir import copying
-from hpcflow.flowir.groups import Order, Place, Watch, encoded, needs_of
+from hpcflow.flowir.groups import Order, Place, Watch, driver, encoded, needs_of
 from hpcflow.flowir.recipe import Address, Reference
 from hpcflow.flowir.summary import leave_note
 from hpcflow.graph.context import STDERR, STDOUT, Context, Outcome
-from hpcflow.graph.model import Group
+from hpcflow.graph.model import Group, Need
 from hpcflow.graph.values import END, Key, Missing
 
 STREAMS = "streams"
@@ -61,6 +61,10 @@ def repeat(ctx: Context) -> None:
     _Repeater(ctx, msgspec.json.decode(ctx.group.payload, type=Watch)).run()
 
 
+def do_nothing(ctx: Context) -> None:
+    """See `_Repeater._witness`."""
+
+
 class _Repeater:
     def __init__(self, ctx: Context, watch: Watch) -> None:
         self.ctx, self.watch, self.place = ctx, watch, Place.of(ctx, watch.own)
@@ -71,11 +75,11 @@ class _Repeater:
         self.watched = [reference for reference in self.references if reference.watched]
         self.running: dict[int, Key] = {}  # by replica
         self.last: dict[int, tuple[float, object]] = {}  # when each last ran, and what it saw
-        self.runs = 0
 
     def run(self) -> None:
         ctx, replicas = self.ctx, range(self.watch.observer.group.count)
         ends = [(need.producer, END) for need in needs_of(self.watched, self.watch.iteration, self.place)]
+        ctx.create([self._witness()])
         pause = 0.0
         while True:
             self._wait_for(ends, time.monotonic() + pause)
@@ -95,6 +99,13 @@ class _Repeater:
         for name, _ in self.running.values():
             ctx.cancel(name)
         self._wait_for(list(self.running.values()), None)
+
+    def _witness(self) -> Group:
+        """A child that is run again whenever a producer is, which has this driver replayed as well."""
+        own = Address(f"{self.watch.own.name}-end", self.watch.own.folder)
+        needs = needs_of(self.watched, self.watch.iteration, self.place)
+        group = driver(own, "observer:do_nothing", None, self.place)
+        return replace(group, needs=tuple(Need(need.producer, control=True) for need in needs))
 
     def _wait_for(self, keys: list[Key], deadline: float | None) -> None:
         while missing := [key for key in keys if key not in self.ctx.values]:
@@ -121,9 +132,8 @@ class _Repeater:
         elif None in written:
             return None
         self.last[replica] = now, hash(tuple(written))
-        self.runs += 1
         task = self.recipe.address(self.watch.iteration, replica)
-        own = Address(f"{task.name}@{self.ctx.attempt}.{self.runs}-run", task.folder)
+        own = Address(f"{task.name}@{os.urandom(4).hex()}-run", task.folder)
         self.running[replica] = (self.place.names + own.name, END)
         ended = needs_of(
             [each for each in self.references if not each.watched], self.watch.iteration, self.place

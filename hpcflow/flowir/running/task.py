@@ -64,11 +64,15 @@ def _execute(ctx: Context, inputs: Inputs, staged: list[Reference]) -> Outcome:
     inputs.stage(staged)
     arguments, data = inputs.with_holes(arguments) if inputs.references else (arguments, [])
     if command.expands:
-        arguments, data = command_line.expand(arguments, data, env, root)
-    argv = command_line.argv_of(program, arguments, data)
+        seen = ctx.environment_for(env) if "$" in arguments or "`" in arguments else env
+        arguments, data = command_line.expand(arguments, data, seen, root)
+    if program and ctx.resources.ranks > 1:
+        argv, launches = command_line.launching_shell(program, arguments, data), True
+    else:
+        argv, launches = command_line.argv_of(program, arguments, data), False
     if data:
         command_line.check_size(argv)
-    outcome = ctx.run(argv, env)
+    outcome = ctx.run(argv, env, launches)
     if data and outcome.exit_code in (2, 126) and _shell_found_it_too_long():
         return Outcome(
             "setup", outcome.exit_code, f"the arguments are too long for the kernel.\n{TOO_LONG_FIX}"
