@@ -19,7 +19,7 @@ class Backend(backend.Backend):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._pipes: dict[int, int] = {}  # from each live runner, and to it
-        self._children: set[int] = set()
+        self._children: dict[int, int] = {}  # by the pipe from each
 
     def submit(self, array: JobArray) -> list[str] | Refused:
         try:
@@ -28,7 +28,6 @@ class Backend(backend.Backend):
             return Refused("unclear", f"cannot start a process: {error.strerror}")
 
     def poll(self, prefix: str, known: Mapping[JobKey, str]) -> Queue:
-        self._children = {pid for pid in self._children if not os.waitpid(pid, os.WNOHANG)[0]}
         found = {key: (job, is_alive(job)) for key, job in known.items()}
         return Queue(
             {
@@ -52,6 +51,7 @@ class Backend(backend.Backend):
             return True
         os.close(self._pipes.pop(bell))
         os.close(bell)
+        os.waitpid(self._children.pop(bell), 0)  # a runner keeps its pipe open until it exits
         return False
 
     def ring(self) -> None:
@@ -79,7 +79,7 @@ class Backend(backend.Backend):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(from_head)
             os.close(to_head)
-        self._children.add(pid)
+        self._children[from_runner] = pid
         return name_process(pid)
 
     def _become_job(self, array: JobArray, index: int, *bell: int) -> NoReturn:

@@ -28,8 +28,8 @@ def _request(site: Site) -> tuple[Shape, float]:
 
 def hand_over_at(site: Site) -> float:
     """When this process, which runs in a head's job, must leave: by the monotonic clock."""
-    left = float(os.environ[JOB_END]) - time.time() if os.environ.get(JOB_END) else _request(site)[1]
-    return time.monotonic() + left - min(MARGIN, left / 5) if left else float("inf")
+    left = min(float(os.environ.get(JOB_END) or "inf") - time.time(), _request(site)[1] or float("inf"))
+    return time.monotonic() + left - min(MARGIN, left / 5)
 
 
 def queue_head(journal: Journal, prefix: str, backend: Backend, env: Mapping[str, str]) -> str:
