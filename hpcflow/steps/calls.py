@@ -22,7 +22,7 @@ from hpcflow.steps.package_copies import packages_digest
 from hpcflow.steps.promise import PROMISES
 from hpcflow.usercode.fingerprints import fingerprint, fingerprint_plain
 from hpcflow.usercode.importing import is_importable
-from hpcflow.usercode.values import Pending, Unsendable, pack, unpack
+from hpcflow.usercode.values import Pending, Unsendable, as_json, pack, unpack
 
 if TYPE_CHECKING:
     from hpcflow.steps.execution import Execution
@@ -101,6 +101,8 @@ class Template:
             ):
                 value = field.pack(self.root, full_name, value)
                 keys += value.needs
+                if 0 < len(value.data) < _SHORT and not value.needs:
+                    value.json = as_json(given[attribute], _SHORT)  # for `view`
                 mark = [self._digest(field, given[attribute], value)]
             inputs[attribute] = value
             marks.append(mark)

@@ -46,9 +46,9 @@ class Field:
     def sendable(self, value: object) -> object:
         return prepared(self.type, value) if self.prepares else value
 
-    def pack(self, root: str, step: str, value: object) -> Value:
+    def pack(self, root: str, step: str, value: object, listed: bool = False) -> Value:
         try:
-            return pack(root, self.sendable(value), listed=True)
+            return pack(root, self.sendable(value), listed)
         except Unsendable as error:
             raise TypeError(f"The {self.label(step)} cannot be sent: {error}.") from None
 
@@ -126,7 +126,7 @@ class Output(Field, Generic[T]):
             raise AttributeError(f"The {self.label(name)} is assigned twice. The first value may be in use.")
         if type(value) is not self.type:
             self.check(name, value)
-        execution.set_output(self.attribute, self.pack(execution.root, name, value))
+        execution.set_output(self.attribute, self.pack(execution.root, name, value, listed=True))
 
 
 class Fields(NamedTuple):

@@ -55,7 +55,7 @@ class StepsWorkflow:
         )
         return {"steps": {ROOT: {"step": self.step.__name__, "inputs": inputs, "outputs": outputs}}}
 
-    def check(self) -> None:
+    def check(self, programs: bool = True) -> None:
         problems = [
             Problem(
                 f"the input {name!r} is missing.",

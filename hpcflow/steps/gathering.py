@@ -11,7 +11,7 @@ from hpcflow.graph.values import END
 from hpcflow.steps.calls import chore_of, create_chore
 from hpcflow.steps.execution import Execution, current, perform
 from hpcflow.steps.promise import promise_of
-from hpcflow.usercode.values import Pending, Unsendable, pack, unpack
+from hpcflow.usercode.values import Unsendable, pack, unpack
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -46,7 +46,7 @@ def run_gather(ctx: Context) -> Outcome | None:
 def _sift(execution: Execution) -> None:
     """The survivors stay promises, so their values are never loaded here."""
     root = execution.root
-    pairs, keyed, allowed = unpack(root, chore_of(execution), lambda key: Pending(*key))
+    pairs, keyed, allowed = unpack(root, chore_of(execution), promise_of)
     survivors, blamed, to_excuse = {}, [], []
     for label, item in pairs:
         keys = pack(root, item).needs
@@ -62,4 +62,5 @@ def _sift(execution: Execution) -> None:
         )
     if to_excuse:
         execution.ctx.tolerate(dict.fromkeys(to_excuse))
-    execution.set_output(_SURVIVORS, pack(root, survivors if keyed else list(survivors.values())))
+    kept = survivors if keyed else list(survivors.values())
+    execution.set_output(_SURVIVORS, pack(root, kept, listed=True))

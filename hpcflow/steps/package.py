@@ -82,7 +82,7 @@ class Package(Step):
         original = os.path.normpath(os.path.join(request.cwd, self.package))
         try:
             workflow = load(request)
-            workflow.check()
+            workflow.check(programs=False)  # they may be only on the compute nodes' PATH
             groups = list(workflow.install(place.root, place))
         except InputError as error:
             raise HpcflowError(str(error).replace(request.source, original)) from None

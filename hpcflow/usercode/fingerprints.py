@@ -14,6 +14,7 @@ from pickle import PickleBuffer
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
+from hpcflow.usercode.buffers import LARGE, store_buffer
 from hpcflow.usercode.importing import active_code, is_importable
 from hpcflow.usercode.values import ATOMS
 
@@ -98,8 +99,6 @@ class _Walk:
         return [self.visit(part) for part in self.contents(obj, kind)]
 
     def buffer(self, view: memoryview) -> bytes:
-        from hpcflow.usercode.buffers import LARGE, store_buffer
-
         if self.root and len(view) >= LARGE:
             return store_buffer(self.root, view).encode()
         return blake2b(view).digest()

@@ -16,9 +16,14 @@ from msgspec import Raw, json
 
 from hpcflow.graph.model import NULL
 from hpcflow.graph.values import INLINE_LIMIT, Key, Value
+from hpcflow.instance.blobs import blob_path, store_blob
+from hpcflow.units import MIB
+from hpcflow.usercode.buffers import LARGE, load_buffer, store_buffer
 from hpcflow.usercode.importing import is_importable
 
+PROMISED = "$promised"  # in a listing, the only key of an object that stands for another output
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_MOST_LISTED = 4 * MIB
 _LISTS_BUFFERS = b"B"  # a pickle never starts with this
 
 
@@ -79,8 +84,6 @@ def _dump(
     buffers: list[str] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        from hpcflow.usercode.buffers import LARGE, store_buffer
-
         if len(view := buffer.raw()) >= LARGE:
             buffers.append(store_buffer(root, view))
         return len(view) < LARGE
@@ -97,7 +100,7 @@ def pack(root: str, obj: object, listed: bool = False) -> Value:
 
     `Value.needs` has the key of each Pending in it. `listed` fills in `Value.json`.
     """
-    if type(obj) in ATOMS and len(data := pickle.dumps(obj, 5)) <= INLINE_LIMIT:
+    if type(obj) in ATOMS and len(data := pickle.dumps(obj, 5)) <= INLINE_LIMIT // 8:
         return Value(data, "", as_json(obj) if listed else NULL)
     try:
         try:
@@ -109,17 +112,24 @@ def pack(root: str, obj: object, listed: bool = False) -> Value:
     except Exception as error:
         raise Unsendable(str(error)) from None
     header = _LISTS_BUFFERS + " ".join(buffers).encode() + b"\n" if buffers else b""
+    value = Value(needs=needs)
     if len(header) + len(stream) > INLINE_LIMIT:
-        from hpcflow.instance.blobs import store_blob
-
-        return Value(blob=store_blob(root, [header, stream]), needs=needs)
-    shown = as_json(obj) if listed and not buffers and not needs else NULL
-    return Value(header + stream, "", shown, needs)
+        value.blob = store_blob(root, [header, stream])
+    else:
+        value.data = header + stream
+    if listed and not buffers and len(stream) <= _MOST_LISTED:
+        text = as_json(obj)
+        if len(text) > INLINE_LIMIT:
+            value.json_blob = store_blob(root, [memoryview(text)])
+        else:
+            value.json = text
+    return value
 
 
 def _plain(obj: object) -> object:
     if hasattr(type(obj), "_sent_as_"):
-        return obj._sent_as_()  # type: ignore[attr-defined]
+        sent = obj._sent_as_()  # type: ignore[attr-defined]
+        return {PROMISED: sent} if type(sent) is Pending else sent
     if hasattr(obj, "tolist"):
         return obj.tolist()
     if hasattr(obj, "__fspath__"):
@@ -127,13 +137,29 @@ def _plain(obj: object) -> object:
     raise TypeError
 
 
-def as_json(obj: object) -> Raw:
-    """`obj` for a listing, or null if JSON cannot hold it in a small space."""
+class _Allowance:
+    """A file that takes only so many bytes."""
+
+    def __init__(self, size: int) -> None:
+        self.left = size
+
+    def write(self, data: Any) -> None:
+        self.left -= memoryview(data).nbytes
+        if self.left < 0:
+            raise OverflowError
+
+
+def as_json(obj: object, limit: int = _MOST_LISTED) -> Raw:
+    """`obj` for a listing, or null if JSON cannot hold it in about `limit` bytes."""
     try:
-        text = _encode_json(obj)
-    except (TypeError, ValueError, OverflowError, RecursionError):
+        if type(obj) not in ATOMS:
+            # JSON writes a shared part out each time, so measure the object in the same way first.
+            measure = _Pickler(_Allowance(limit), 5)
+            measure.fast, measure.needs = True, {}
+            measure.dump(obj)
+        return Raw(_encode_json(obj))
+    except Exception:  # it runs the user's own code, and a listing is not worth a failure
         return NULL
-    return Raw(text) if len(text) <= INLINE_LIMIT else NULL
 
 
 _encode_json = json.Encoder(enc_hook=_plain).encode
@@ -153,9 +179,6 @@ def unpack(root: str, value: Value, resolve: Callable[[Key], object] | None = No
     data = value.data
     if not (value.blob or value.needs or data[:1] == _LISTS_BUFFERS):
         return pickle.loads(data)
-    from hpcflow.instance.blobs import blob_path
-    from hpcflow.usercode.buffers import load_buffer
-
     with open(blob_path(root, value.blob), "rb") if value.blob else io.BytesIO(data) as file:
         names = file.readline().decode().split() if file.read(1) == _LISTS_BUFFERS else []
         if not names:

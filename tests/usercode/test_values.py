@@ -97,13 +97,16 @@ def test_an_array_changed_in_place_is_stored_anew(tmp_path):
     assert unpack(root, before).sum() == 0
 
 
-def test_listings_hold_small_json_only():
+def test_listings(tmp_path):
     assert bytes(pack("", {"a": np.arange(2)}, listed=True).json) == b'{"a":[0,1]}'
-    assert (
-        bytes(pack("", object(), listed=True).json)
-        == bytes(pack("", "x" * 20_000, listed=True).json)
-        == b"null"
-    )
+    assert bytes(pack("", object(), listed=True).json) == b"null"
+    shared = [1]
+    for _ in range(100):
+        shared = [shared, shared]
+    assert bytes(pack("", shared, listed=True).json) == b"null"
+    long = pack(str(tmp_path), "x" * 20_000, listed=True)
+    assert bytes(long.json) == b"null"
+    assert (tmp_path / ".hpcflow/blobs" / long.json_blob).read_text() == f'"{"x" * 20_000}"'
 
 
 def test_what_cannot_be_pickled():
