@@ -82,12 +82,17 @@ def parse_yaml(source: str | bytes, label: str, *, times_as_text: bool = False) 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, data: bytes, label: str) -> Problem:
     line = error.problem_mark.line if error.problem_mark else 0
-    text = b"".join(data.splitlines()[line : line + 1])
+    lines = data.splitlines()
+    text = b"".join(lines[line : line + 1])
     cause = f"not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != line:
         cause += f" {error.context} that starts on line {error.context_mark.line + 1}"
     if b"\t" in text:
         fix = "This line has a tab. Indent with spaces."
+    elif "\xa0".encode() in b"".join(lines[max(line - 1, 0) : line + 1]):
+        fix = "There is a no-break space here, which looks like a space. Type a plain one."
+    elif text.startswith(b"```"):
+        fix = "Remove the ``` lines that came with the pasted text."
     elif b"%(" in text:
         fix = 'Put quotes around a value that starts with %, as in "%(name)s".'
     else:

@@ -52,6 +52,8 @@ def test_every_duplicate_key_is_named():
     ("source", "expected"),
     [
         ("a:\n\tb: 1\n", "Indent with spaces"),
+        ("a: 1\nb:\xa02\nc: 3\n", "no-break space"),
+        ("```yaml\na: 1\n```\n", "Remove the ```"),
         ("a: %(x)s\n", "Put quotes around"),
         ("a: 1\n---\nb: 1\n", "f.yaml:3: a second YAML document"),
         ("a: &a [*a]\n", "no finished anchor"),

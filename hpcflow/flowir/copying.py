@@ -42,6 +42,8 @@ def copy(
         source, target = pending.pop()
         status = os.lstat(source)
         mode = status.st_mode & 0o777 & ~_OTHERS_WRITE
+        if os.path.lexists(target) and os.path.samestat(status, os.lstat(target)):
+            continue  # an update was given the instance's own copy
         if stat.S_ISLNK(status.st_mode):
             text = os.readlink(source)
             destination = os.path.normpath(os.path.join(os.path.dirname(source), text))

@@ -6,8 +6,10 @@ import tarfile
 
 import pytest
 
+from hpcflow.errors import HpcflowError
 from hpcflow.flowir.environment import environment_of
 from hpcflow.flowir.recipe import Command, Recipe
+from hpcflow.flowir.running.archives import extract
 
 
 def test_dependencies_and_virtual_environments(author):
@@ -60,14 +62,34 @@ def test_earlier_runs_inside_the_package_are_not_copied(user):
     assert not {"first", "run.instance"} & set(os.listdir(user.instance))
 
 
-def test_an_archive_cannot_write_outside_its_folder(author):
-    author.write(
-        "components: [{name: A, command: {executable: 'true'}, references: ['input/a.tar:extract']}]"
-    )
-    with tarfile.open(author.user.folder / "a.tar", "w") as tar:
-        tar.addfile(tarfile.TarInfo("../escaped"), io.BytesIO())
-    assert "may not be unpacked" in author.submit("-i", "a.tar", expect=1).stderr
-    assert not list(author.user.instance.rglob("escaped"))
+@pytest.mark.parametrize(
+    ("name", "kind", "target"),
+    [
+        ("../escaped", tarfile.REGTYPE, ""),
+        ("staged/escaped", tarfile.REGTYPE, ""),
+        ("link", tarfile.SYMTYPE, ".."),
+        ("link", tarfile.LNKTYPE, "../a.tar"),
+        ("pipe", tarfile.FIFOTYPE, ""),
+    ],
+)
+def test_an_archive_cannot_reach_outside_its_folder(tmp_path, name, kind, target):
+    (tmp_path / "task").mkdir()
+    (tmp_path / "task/staged").symlink_to(tmp_path)
+    member = tarfile.TarInfo(name)
+    member.type, member.linkname = kind, target
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        tar.addfile(member, io.BytesIO())
+    with pytest.raises(HpcflowError, match="may not be unpacked"):
+        extract(str(tmp_path / "a.tar"), str(tmp_path / "task"))
+    assert sorted(os.listdir(tmp_path)) == ["a.tar", "task"]
+
+
+def test_an_update_may_be_given_the_instances_own_input(author):
+    author.user.write("in.txt", "kept")
+    author.write("components: [{name: A, command: {executable: 'true'}, references: ['input/in.txt:copy']}]")
+    author.submit("-i", "in.txt")
+    author.user.hpcflow("resume", "run.instance", "--update", "-i", "run.instance/input/in.txt")
+    assert author.user.read("input/in.txt") == "kept"
 
 
 def test_patterns_paths_by_replica_and_a_linked_stream(author):

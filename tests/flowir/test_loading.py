@@ -155,6 +155,13 @@ def test_a_package_as_people_save_it(author):
     assert author.arguments()["stage0.71"] == "stage0.Café1:output"
 
 
+def test_a_time_is_not_read_as_a_number(author):
+    text = "components:\n- name: A\n  command:\n    executable: echo\n    arguments: 1:30:00\n"
+    assert author.write(text).arguments() == {"stage0.A": "1:30:00"}
+    text += "  resourceManager:\n    config:\n      walltime: 1:30:00"
+    assert "minutes" in author.write(text).refusal()
+
+
 def test_nested_variables_bind_where_they_are_defined(author):
     scopes = {"global": {"part": "a", "full": "%(part)s"}, "stages": {0: {"near": "%(part)s"}}}
     component = echo("A", "%(full)s %(near)s %(own)s", variables={"own": "%(part)s!"})

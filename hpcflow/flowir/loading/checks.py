@@ -22,6 +22,7 @@ _ROOT = "/\0"  # stands for the instance, which does not exist yet
 class Checks:
     def __init__(self, files: PackageFiles, findings: Findings, programs: bool) -> None:
         self.files, self.findings, self.sees_programs = files, findings, programs
+        self.missing: set[str] = set()
         self.programs: set[tuple[str, int, bool]] = set()
 
     def component(self, component: Component) -> None:
@@ -52,8 +53,11 @@ class Checks:
         top, _, name = path.partition("/")
         if os.path.exists(source) or any(self.files.within(path)) or path in ("input", USER_VARIABLES):
             return True
-        if is_pattern(path) or (top in self.files.placements and not os.path.exists(self.files.locate(top))):
-            return True  # the first is matched when it is read, and the second is reported as a whole
+        if is_pattern(path):
+            return True  # it is matched when it is read
+        if path in self.missing or not self.files.missing.isdisjoint((top, path)):
+            return False  # it has been reported
+        self.missing.add(path)
         if top == "input":
             given = [target.removeprefix("input/") for target, _ in self.files.within("input")]
             if not source:
@@ -63,7 +67,7 @@ class Checks:
                     f"the input file {name!r} is not given.",
                     f"{fix} {did_you_mean(name, given)}".rstrip(),
                 )
-            elif name not in given:
+            else:
                 self.findings.error(where, f"{source} does not exist.")
         else:
             folder = os.path.dirname(source)

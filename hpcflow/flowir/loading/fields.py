@@ -56,6 +56,13 @@ def _memory(text: str) -> int:
     return int(match[1]) * {None: 1, "Mi": MIB, "Gi": GIB}[match[2]]
 
 
+def _minutes(text: str) -> float:
+    try:
+        return number(text)
+    except ValueError:
+        raise ValueError("Write a number of minutes, like 90.") from None
+
+
 def _backend(text: str) -> str:
     if text in ("slurm", "dask", "fork"):
         raise ValueError(f"Remove it, and choose where tasks run with --backend {text} or a site file.")
@@ -102,7 +109,7 @@ TYPES: dict[str, Callable[[str], object]] = {
     "resourceRequest.memory": _memory,
     "resourceRequest.gpus": whole(0),
     "resourceManager.config.backend": _backend,
-    "resourceManager.config.walltime": number,
+    "resourceManager.config.walltime": _minutes,
     "resourceManager.lsf.dockerImage": str,
     "resourceManager.kubernetes.image": str,
     "resourceManager.docker.image": str,

@@ -41,6 +41,7 @@ class PackageFiles:
         self.placements: dict[str, Placement] = {}  # by path in the instance
         self.folders = set(_ALWAYS)  # those that a reference may start with
         self.absent: list[Problem] = []  # what a run needs, and a plan does not
+        self.missing: set[str] = set()  # the same, by path in the instance
         self.source = self._absolute(request.source)
         self.standalone = os.path.isdir(self.source)
         self.name = os.path.splitext(os.path.basename(self.source))[0]
@@ -83,6 +84,7 @@ class PackageFiles:
         if "/" in target or not os.path.isfile(placement.source):
             self.folders.add(target.partition("/")[0])
         if not os.path.exists(placement.source):
+            self.missing.add(target)
             self.absent.append(
                 Problem(f"{placement.source} does not exist.", "Check the path.", placement.where)
             )
@@ -200,6 +202,7 @@ class PackageFiles:
             elif found and name not in self.placements:
                 self._place(name, Placement(found[0], where, linked=True))
             elif name not in self.placements and not any(self.within(name)):
+                self.missing.add(name)
                 fix = f"Pass -s {entry}=PATH, or put that folder beside the package."
                 self.absent.append(
                     Problem(f"the application dependency {entry!r} was not found.", fix, where)

@@ -129,7 +129,7 @@ class FlowIRReader:
             return
         label = os.path.join(os.path.dirname(entry.file), file)
         try:
-            data = read_yaml(path, label)
+            data = read_yaml(path, label, times_as_text=True)
         except InputError as error:
             self.findings.include(error)
             return

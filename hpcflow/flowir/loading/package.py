@@ -60,7 +60,7 @@ class Package:
 
     def _read(self, findings: Findings) -> tuple[Document, bool]:
         files = self.files
-        data = read_yaml(files.workflow, files.label)
+        data = read_yaml(files.workflow, files.label, times_as_text=True)
         top = Located(data, f"{files.label}:1")
         is_dsl = isinstance(data, Map) and ("entrypoint" in data or "workflows" in data)
         if is_dsl or (files.standalone and files.workflow.endswith(DSL_FILE)):

@@ -17,7 +17,7 @@ def read_user_variables(request: Request, shapes: Shapes) -> Layer:
     user = Layer()
     for name in request.variable_files:
         try:
-            data = read_yaml(os.path.join(request.cwd, os.path.expanduser(name)), name)
+            data = read_yaml(os.path.join(request.cwd, os.path.expanduser(name)), name, times_as_text=True)
         except InputError as error:
             shapes.findings.include(error)
             continue

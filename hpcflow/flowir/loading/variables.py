@@ -197,7 +197,7 @@ class Scopes:
         if not is_file:
             return None
         if path.endswith((".yaml", ".yml")):
-            items = read_yaml(source)
+            items = read_yaml(source, times_as_text=True)
             if not isinstance(items, list):
                 raise self.refuse(where, f"{path} is used as an array, but does not hold a list.")
             return [str(item) for item in items]

@@ -129,18 +129,8 @@ def _stage(source: str, method: str, folder: str) -> None:
 
     name = os.path.basename(source)
     if method == "extract":
-        _extract(source, folder)
+        from hpcflow.flowir.running.archives import extract
+
+        extract(source, folder)
     elif name not in (STDOUT, STDERR):  # the task's own streams would be written through a link
         (copying.link if method == "link" else copying.copy)(source, f"{folder}/{name}")
-
-
-def _extract(archive: str, folder: str) -> None:
-    import tarfile
-
-    try:
-        with tarfile.open(archive) as tar:
-            tar.extractall(folder, filter="data")
-    except tarfile.FilterError as error:
-        raise HpcflowError(f"{archive} may not be unpacked: {error}.") from None
-    except (tarfile.TarError, EOFError) as error:
-        raise HpcflowError(f"{archive} is not a whole tar archive.\n{error}") from None
