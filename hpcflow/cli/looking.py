@@ -128,7 +128,7 @@ def ls(
         raise click.UsageError("Choose one of --json, --csv and --columns.")
     named = bool(names) and (is_instance(names[0]) or names[0].startswith(("/", "./", "../")))
     run = open_run(names[0] if named else None)
-    tasks = select_tasks(run.graph, names[named:], states, by_name=sort == "name")
+    tasks = select_tasks(run.state, names[named:], states, by_name=sort == "name")
     if as_csv:
         from hpcflow.views.spreadsheet import show_csv
 

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from hpcflow.graph.context import STDERR
+from hpcflow.graph.context import STDERR, STDOUT
 from hpcflow.graph.model import NULL, REPLICA_MASK
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import END, Value
@@ -45,11 +45,14 @@ def show_task(run: Run, task: int) -> None:
         lines += ["", *_attempts(screen, history, attempts)]
     if (unrecorded := listed.attempts - len(attempts or ())) > 0:
         lines.append(f"{counted(unrecorded, 'attempt')} lost with a job left no record.")
-    if past and past.outcome and listed.state != "done":
-        stderr = tail(f"{folder_of(run.layout, run.state, task)}/{STDERR}", 20)
-        for label, text in (("Error", past.outcome.error.strip()), ("The end of its stderr", stderr)):
-            if text:
-                lines += ["", screen.paint(f"{label}:", "bold"), indented(as_text(text), "  ")]
+    folder, troubled = folder_of(run.layout, run.state, task), listed.state != "done"
+    for label, text in (
+        ("The end of its stdout", tail(f"{folder}/{STDOUT}", 5) if listed.attempts else ""),
+        ("The end of its stderr", tail(f"{folder}/{STDERR}", 20) if listed.attempts and troubled else ""),
+        ("Error", past.outcome.error.strip() if past and past.outcome and troubled else ""),
+    ):
+        if text:
+            lines += ["", screen.paint(f"{label}:", "bold"), indented(as_text(text), "  ")]
     show("\n".join(lines))
 
 

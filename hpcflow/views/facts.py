@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Raw, Struct
 
+from hpcflow.graph.context import STDOUT
 from hpcflow.graph.model import REPLICA_MASK
 from hpcflow.instance.markers import Finished
 from hpcflow.state.run import describe
 from hpcflow.state.tasks import CANCELLED, DONE, FAILED, RUNNING, SKIPPED, Node
 from hpcflow.views.counts import LABELS
-from hpcflow.views.failures import MOST_LOGS, reason_of
+from hpcflow.views.failures import MOST_LOGS, reason_of, tail
 from hpcflow.views.history import History
-from hpcflow.views.reading import Run, output_of
+from hpcflow.views.reading import Run, folder_of, output_of
 
 
 class Listed(Struct, gc=False):
@@ -78,6 +79,13 @@ def facts_of(
             output,
         )
         yield Facts(task, node, listed, last.at if last else None, finished)
+
+
+def last_printed(run: Run, facts: Facts) -> str:
+    """A command's output, which is the last line of its stdout."""
+    if facts.node.group.spawns and facts.listed.state == "done":
+        return tail(f"{folder_of(run.layout, run.state, facts.task)}/{STDOUT}", 1)
+    return ""
 
 
 def why_not_run(run: Run, task: int) -> str | None:

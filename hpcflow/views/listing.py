@@ -12,7 +12,7 @@ from hpcflow.state.tasks import DONE
 from hpcflow.units import format_size, format_time
 from hpcflow.views.console import one_line, shortened, show, shown_path, write
 from hpcflow.views.counts import duration
-from hpcflow.views.facts import Facts, clock_time, facts_of
+from hpcflow.views.facts import Facts, clock_time, facts_of, last_printed
 from hpcflow.views.history import History
 from hpcflow.views.reading import Run, decision_of, folder_of, json_text
 from hpcflow.views.screen import Screen
@@ -65,7 +65,7 @@ def _cells(run: Run) -> dict[str, Callable[[Facts], str]]:
         "folder": lambda facts: shown_path(folder_of(run.layout, run.state, facts.task)),
         "run": lambda facts: run.describe(facts.task).get("run", ""),
         "branch": lambda facts: decision_of(facts.node),
-        "output": _output,
+        "output": lambda facts: _output(facts) or last_printed(run, facts),
         "reason": lambda facts: facts.listed.reason or "",
         "result": _result,
     }

@@ -47,9 +47,12 @@ class Screen:
         """Replace what was drawn last. Wrapping is off meanwhile, so that the count of lines is true."""
         lines = lines[: self.size.lines - 1]
         back = f"\x1b[{self._drawn}F" if self._drawn else ""
+        # Line by line, since tmux takes erasing from the top corner for a page to keep.
+        spare = self._drawn - len(lines)
+        rest = "\x1b[2K\n" * spare + f"\x1b[{spare}F" if spare > 0 else ""
         self._drawn = len(lines)
         text = "".join(f"\x1b[2K{line}\n" for line in lines)
-        return write(self.stream, f"{back}\x1b[?7l{text}\x1b[?7h\x1b[J")
+        return write(self.stream, f"{back}\x1b[?7l{text}\x1b[?7h{rest}")
 
     def clear(self) -> None:
         if self._drawn:

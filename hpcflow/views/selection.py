@@ -7,7 +7,8 @@ from collections.abc import Collection, Sequence
 
 from hpcflow.errors import InputError, Problem
 from hpcflow.graph.model import GROUP_SHIFT
-from hpcflow.state.tasks import Node, TaskGraph
+from hpcflow.state.run import RunState
+from hpcflow.state.tasks import Node
 from hpcflow.views.counts import LABELS
 from hpcflow.views.names import name_filter, suggestion
 
@@ -15,9 +16,10 @@ _split_at_numbers = re.compile(r"(\d+)").split
 
 
 def select_tasks(
-    graph: TaskGraph, patterns: Sequence[str], states: Collection[str], by_name: bool
+    state: RunState, patterns: Sequence[str], states: Collection[str], by_name: bool
 ) -> list[int]:
-    nodes = [node for node in (graph.nodes if by_name else _producers_first(graph)) if node.listed]
+    graph = state.graph
+    nodes = [node for node in (graph.nodes if by_name else _producers_first(state)) if node.listed]
     if by_name:
         nodes.sort(key=lambda node: _natural(node.group.name))
     tasks: list[int] = []
@@ -41,9 +43,11 @@ def _natural(name: str) -> str:
     return "".join(parts)
 
 
-def _producers_first(graph: TaskGraph) -> list[Node]:
+def _producers_first(state: RunState) -> list[Node]:
     """In order of creation, as far as that allows. Not by recursion, since a chain can be any length."""
+    graph, children_of = state.graph, state.reviser.children_of
     ordered: list[Node] = []
+    drivers: set[int] = set()
     met = bytearray(len(graph.nodes))
     stack = [(node, False) for node in reversed(graph.nodes)]
     while stack:
@@ -54,5 +58,11 @@ def _producers_first(graph: TaskGraph) -> list[Node]:
             met[number] = True
             stack.append((node, True))
             for need in reversed(node.group.needs):
-                stack.append((graph.named(need.producer), False))
+                producer = graph.named(need.producer)
+                if (
+                    producer.group.hidden and producer.number not in drivers
+                ):  # a loop's, which stands for its turns
+                    drivers.add(producer.number)
+                    stack += ((child, False) for child in reversed(children_of(producer.first)))
+                stack.append((producer, False))
     return ordered

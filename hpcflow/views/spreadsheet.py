@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import csv
 import io
 import re
@@ -12,7 +14,7 @@ from msgspec import Raw, json
 
 from hpcflow.graph.model import NULL
 from hpcflow.views.console import as_text, write
-from hpcflow.views.facts import clock_time, facts_of
+from hpcflow.views.facts import clock_time, facts_of, last_printed
 from hpcflow.views.history import History
 from hpcflow.views.reading import Run, decision_of, json_text
 
@@ -39,11 +41,13 @@ def show_csv(run: Run, tasks: Sequence[int]) -> None:
             _inert(decision_of(facts.node)),
             _inert(parameters.pop("run", "")),
         ]
-        varying = {f"input.{name}": text for name, text in parameters.items()}
+        varying = {f"input.{name}": _unquoted(text) for name, text in parameters.items()}
         if isinstance(listed.output, dict):
             varying.update((f"output.{name}", _plain(value)) for name, value in listed.output.items())
         elif listed.output is not NULL:
             varying["output"] = _plain(listed.output)
+        elif printed := last_printed(run, facts):
+            varying["output"] = printed
         rows.append((fixed, varying))
     titles = sorted(
         dict.fromkeys(title for _, varying in rows for title in varying), key=lambda title: title[0] == "o"
@@ -53,6 +57,13 @@ def show_csv(run: Run, tasks: Sequence[int]) -> None:
     writer.writerow([*FIXED.split(), *map(_inert, titles)])
     writer.writerows(fixed + [_inert(varying.get(title, "")) for title in titles] for fixed, varying in rows)
     write(sys.stdout, text.getvalue())
+
+
+def _unquoted(text: str) -> str:
+    if text.startswith(("'", '"')):
+        with contextlib.suppress(SyntaxError, ValueError):
+            return str(ast.literal_eval(text))
+    return text
 
 
 def _plain(value: Raw) -> str:

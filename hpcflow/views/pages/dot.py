@@ -86,7 +86,7 @@ def to_dot(diagram: Diagram) -> str:
         "digraph workflow {",
         f'  graph [{font} fontsize=11 fontcolor="{FAINT}" labeljust=l compound=true newrank=true '
         f"ranksep=0.35 nodesep=0.3 pad=0.1{hurry}]",
-        f'  node [{font} fontsize=12 fontcolor="{INK}" margin="0.14,0.06"]',
+        f'  node [{font} fontsize=12 fontcolor="{INK}" margin="0.18,0.06"]',
         f'  edge [{font} fontsize=10 color="{FAINT}" fontcolor="{FAINT}" arrowsize=0.7]',
         *contents(nests[()], "  "),
         *map(edge, diagram.arrows),

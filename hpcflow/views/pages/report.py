@@ -151,9 +151,9 @@ def _usage_cells(usage: Usage | None) -> list[str]:
     if usage is None:
         return [NOTHING] * 6
     advice = [
-        f"cpus={usage.next_cpus}" * bool(usage.next_cpus),
-        f'memory="{format_size(usage.next_memory)}"' * bool(usage.next_memory),
-        f'time="{format_time(usage.next_seconds)}"',
+        f"cpus: {usage.next_cpus}" * bool(usage.next_cpus),
+        f"memory: {format_size(usage.next_memory)}" * bool(usage.next_memory),
+        f"time: {format_time(usage.next_seconds)}",
     ]
     return [
         *(format_size(size) if size else NOTHING for size in (usage.asked.memory_bytes, usage.memory)),
