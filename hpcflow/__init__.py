@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
     from hpcflow.cli.automation import Automation as Automation
     from hpcflow.graph.resources import Resources as Resources
+    from hpcflow.graph.resources import Software as Software
     from hpcflow.steps.command import Command as Command
     from hpcflow.steps.execution import StepFailed as StepFailed
     from hpcflow.steps.fields import Input as Input
@@ -35,6 +36,7 @@ else:
         "Output": "hpcflow.steps.fields",
         "Package": "hpcflow.steps.package",
         "Resources": "hpcflow.graph.resources",
+        "Software": "hpcflow.graph.resources",
         "Step": "hpcflow.steps.step",
         "StepFailed": "hpcflow.steps.execution",
         "Type": "hpcflow.steps.types",

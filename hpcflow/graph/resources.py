@@ -3,10 +3,34 @@
 from __future__ import annotations
 
 import signal
+from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from hpcflow.units import parse_size, parse_time
+
+
+class Software(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
+    """What is made ready for a task, in this order. Relative paths start at the launch directory."""
+
+    modules: Sequence[str] = ()
+    conda: str = ""  # an existing environment's name or path
+    venv: str = ""  # an existing virtual environment's path
+    setup: Sequence[str] = ()  # lines for bash
+    variables: dict[str, str] = {}  # $NAME stands for a variable's value, and $$ for $
+
+    def __post_init__(self) -> None:
+        modules = [self.modules] if isinstance(self.modules, str) else self.modules
+        force_setattr(self, "modules", tuple(name for text in modules for name in str(text).split()))
+        force_setattr(self, "conda", str(self.conda or ""))
+        force_setattr(self, "venv", str(self.venv or ""))
+        force_setattr(self, "setup", (self.setup,) if isinstance(self.setup, str) else tuple(self.setup))
+        variables = {name: str(value) for name, value in dict(self.variables).items() if value is not None}
+        force_setattr(self, "variables", variables)
+
+    def __hash__(self) -> int:
+        return hash((self.modules, self.conda, self.venv, self.setup, frozenset(self.variables.items())))
 
 
 class Resources(
@@ -21,13 +45,19 @@ class Resources(
     ranks: int = 1
     nodes: int = 0
     profile: str = ""  # a profile of the site file
-    image: str = ""
+    image: str = ""  # a container image: a file, or a name to pull
+    software: Software | None = None
+    launcher: str = ""  # starts its ranks, in place of the site's MPI launcher
     local: bool = False  # run beside the head, not on the backend
     retries: int | None = None  # after the program's own failure; None follows --retries
     signal: str = ""  # like "USR1": sent ahead of a time limit, and at preemption
     signal_before: float | str = 60
 
     def __post_init__(self) -> None:
+        if self.image:
+            force_setattr(self, "image", str(self.image))
+        if not isinstance(self.software, Software | None):
+            raise TypeError(f"software must be Software(...), but is {type(self.software).__name__}")
         if min(self.cpus, self.ranks) < 1:
             raise ValueError("cpus and ranks must be at least 1")
         if min(self.memory_bytes, self.seconds, self.gpus, self.nodes, self.retries or 0) < 0:
@@ -56,6 +86,11 @@ class Resources(
     @property
     def cores(self) -> int:
         return self.cpus * self.ranks
+
+    @property
+    def surroundings(self) -> tuple[Software | None, str] | None:
+        """Its software and image, if it has either. Unlike the rest, they can change a task's result."""
+        return (self.software, self.image) if self.software or self.image else None
 
 
 def _seconds(time: float | str) -> float:
