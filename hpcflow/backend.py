@@ -83,6 +83,9 @@ class Backend(ABC):
     def cancel(self, ids: Collection[str], pending_only: bool = False) -> None:
         """End jobs with SIGTERM, or raise SchedulerError. Safe to repeat, and on jobs that have ended."""
 
+    def attach(self, folder: str, env: Mapping[str, str]) -> None:  # noqa: B027
+        """Called by a head before any other call, with the folder and the environment of this run's jobs."""
+
     def out_of_memory(self, jobs: Mapping[JobKey, str], folder: str) -> Collection[JobKey]:
         """Which of these ended jobs, given with their ids, the scheduler killed for their memory use."""
         return ()

@@ -52,11 +52,10 @@ def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
         notes += (
             f"the key-output {each.name} was not made." for each in summary.outputs if each.name not in names
         )
-    lines = [f"warning: {note}" for note in notes]
-    lines += (results.shown_output(root, output.name, path) for output, path in made)
+    lines = [results.shown_output(root, output.name, path) for output, path in made]
     if succeeded and os.path.exists(f"{root}/output/properties.csv"):
         lines.append(results.shown_output(root, "properties", "output/properties.csv"))
-    return Conclusion("\n".join(lines), error)
+    return Conclusion("\n".join(lines), error, notes)
 
 
 def key_outputs(root: str) -> dict[str, str]:

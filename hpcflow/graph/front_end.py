@@ -67,6 +67,7 @@ class Progress(Protocol):
 class Conclusion(Struct):
     text: str = ""  # the results, for stdout
     error: str = ""  # why the run has failed although no task did
+    warnings: Sequence[str] = ()
 
 
 class FrontEnd(Protocol):

@@ -145,8 +145,9 @@ class Dispatcher:
             numbers = [number for waiters in node.waiters.values() for number, _ in islice(waiters, 4)]
             for number in numbers:
                 other = graph.nodes[number]
-                alone = len(other.states) == 1 and not any(need.each for need in other.group.needs)
-                if other.blockers == numbers.count(number) and alone:
+                # In this order, since a gather may have a great many needs.
+                last = other.blockers == numbers.count(number) and len(other.states) == 1
+                if last and not any(need.each for need in other.group.needs):
                     candidates.append(other.first)
         for candidate in candidates:
             if (
@@ -176,7 +177,9 @@ class _Packing:
         item = Item(task, place, chained)
         if past := self.pasts.get(task):
             item.attempt, item.restarts = past.attempts + 1, past.restarts
-            item.in_place, item.dirty, item.anew = past.in_place, past.dirty, past.anew
+            item.in_place, item.anew = past.in_place, past.anew
+            # A replayed parent keeps its folder: its children may be using files there.
+            item.dirty = past.dirty and (past.anew or not node.fertile)
         if node.group.needs:
             self._add_inputs(item, node)
         self.tasks[task] = None

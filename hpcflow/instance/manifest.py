@@ -25,6 +25,7 @@ class Manifest(Struct, kw_only=True):
     name: str
     front_end: str
     request: Request
+    site: str = ""  # the name or path of its site file
 
     @property
     def job_prefix(self) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from msgspec import Struct
 
 
@@ -14,3 +16,9 @@ class RunOptions(Struct, kw_only=True):
     retries: int | None = None
     detach: bool = False
     dry_run: bool = False
+
+    @property
+    def site_file(self) -> str:
+        """The site, as it can be found from any folder."""
+        name = self.site or os.environ.get("HPCFLOW_SITE", "")
+        return os.path.abspath(name) if os.path.isfile(name) else name

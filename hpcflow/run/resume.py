@@ -15,9 +15,8 @@ from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.graph.front_end import Request, open_front_end
 from hpcflow.instance import manifest as instances
 from hpcflow.instance.epochs import BEAT, LEASE, journal_path, live_head
-from hpcflow.instance.journal import Defined, Record, Reopened, Settings
+from hpcflow.instance.journal import Began, Defined, Record, Reopened, Settings
 from hpcflow.instance.layout import Layout
-from hpcflow.instance.manifest import Manifest
 from hpcflow.processes import host_of, is_alive
 from hpcflow.run.options import RunOptions
 from hpcflow.run.session import HeadAlive, Mode, Session
@@ -57,7 +56,7 @@ def take_over(layout: Layout) -> Session:
                 break
             time.sleep(0.2)
     session = Session(layout, manifest)
-    if not session.state.defined:
+    if not session.state.defined_at:
         raise InputError(
             Problem(f"{shown_path(layout.root)} was cut short before it began.", "Submit it again.")
         )
@@ -84,7 +83,11 @@ def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
         fix = f"First finish it with `hpcflow resume {where}`, or end it with `hpcflow cancel {where}`."
         raise InputError(Problem("this run has not ended, so it cannot be changed.", fix))
 
+    if how.update is not None and not (options.site or options.backend) and session.manifest.site:
+        options = replace(options, site=session.manifest.site, backend=state.settings.site.backend)
     settings = _settings(state.settings, options)
+    if options.site or options.backend:
+        session.manifest = replace(session.manifest, site=options.site_file)
     records: list[Record] = []
     if state.ended or (state.stopping and state.stopping.ending == "failed" and not unattended):
         records.append(Reopened(_find_tasks(state, how.rerun)))
@@ -93,7 +96,9 @@ def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
     elif edited := edited_sources(layout):
         say(f"note: {edited} has been edited since. This runs it as submitted; --update takes up edits.")
     if revising or options.dry_run:
-        _show_changes(layout, records, options.dry_run)
+        _show_changes(layout, [Began("", 0, settings), *records], options.dry_run)
+    if not options.dry_run and (how.update is not None or options.site or options.backend):
+        instances.write_manifest(layout, session.manifest)
     mode: Mode = "in_job" if how.in_job else "once" if how.once else "detached" if options.detach else "here"
     return 0 if options.dry_run else session.lead(records, settings, mode)
 
@@ -142,10 +147,7 @@ def _update(session: Session, extra: Request, settings: Settings, dry_run: bool)
     if dry_run:
         return Defined(list(workflow.fingerprinted(layout.root)))
     groups = workflow.install(layout.root)
-    session.manifest = Manifest(
-        id=manifest.id, name=manifest.name, front_end=manifest.front_end, request=request
-    )
-    instances.write_manifest(layout, session.manifest)
+    session.manifest = replace(manifest, request=request)
     note_sources(layout, workflow)
     return Defined(list(groups))
 

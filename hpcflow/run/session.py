@@ -85,6 +85,7 @@ class Session:
             if started:
                 started()
             backend = stack.enter_context(contextlib.closing(open_backend(settings.site)))
+            backend.attach(self.layout.jobs, self._environment)
             if earlier and mode != "in_job":
                 with contextlib.suppress(SchedulerError):
                     backend.cancel([earlier.id])
@@ -144,6 +145,8 @@ class Session:
             conclusion = Conclusion(error=str(error))
         if conclusion.error and ending == "done":
             ending = "failed"
+        for warning in conclusion.warnings:
+            say(f"warning: {warning}")
         journal.record(Ended(ending, time.time(), conclusion.error, conclusion.text))
         journal.snapshot(final=True)
         save_final_summary(self.layout, state, self.epoch)

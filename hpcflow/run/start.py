@@ -37,7 +37,13 @@ def submit(front_end: str, request: Request, options: RunOptions) -> int:
 
     instances.protect_from_others()
     layout = instances.create_instance(options.instance or instances.default_root(workflow.name))
-    manifest = Manifest(id=os.urandom(5).hex(), name=workflow.name, front_end=front_end, request=request)
+    manifest = Manifest(
+        id=os.urandom(5).hex(),
+        name=workflow.name,
+        front_end=front_end,
+        request=request,
+        site=options.site_file,
+    )
     try:
         with explaining_a_full_disk("submit again"):
             groups = workflow.install(layout.root)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from hpcflow.graph.model import MAX_TASKS, REPLICA_MASK, Group
 from hpcflow.graph.values import END, Missing
+from hpcflow.site.model import Site
+from hpcflow.site.placement import tailor
 from hpcflow.state.retries import Past
 from hpcflow.state.tasks import CANCELLED, DONE, FAILED, NO_PARENT, SKIPPED, WAITING, Node, TaskGraph
 
@@ -65,6 +67,13 @@ class Reviser:
             if node.group.grows and not node.retired and not self.consumers_of(node):
                 self.reset(node, range(len(node.states)), "replayed, to see which children have changed")
 
+    def change_site(self, old: Site, new: Site) -> None:
+        """Run again what the site's rules now give other software."""
+        for node in self.graph.nodes if old.tasks != new.tasks else ():
+            before, after = (tailor(site, node.group.name, node.group.resources) for site in (old, new))
+            if before.surroundings != after.surroundings:
+                self.rerun(self.graph.tasks_of(node), "its software changed")
+
     def reopen(self) -> None:
         """Give another chance to all that failed or was cancelled, unless it was excused."""
         graph, reopened = self.graph, {}
@@ -86,13 +95,14 @@ class Reviser:
                 node.unconfirmed |= not any(self._has_run(node, r) for r in range(len(node.states)))
         self.needs_rebuild = True
 
-    def rerun(self, task: int) -> None:
-        """Run a task again, with all that follows it and the parents that may have read it."""
-        why = "asked for"
-        while task != NO_PARENT:
-            node = self.graph.node_of(task)
-            self.reset(node, [task & REPLICA_MASK], why)
-            task, why = node.parent, f"replayed, as the parent of {self.graph.name_of(task)}"
+    def rerun(self, tasks: Iterable[int], cause: str) -> None:
+        """Run tasks again, with all that follows them and the parents that may have read them."""
+        for task in tasks:
+            why = cause
+            while task != NO_PARENT:
+                node = self.graph.node_of(task)
+                self.reset(node, [task & REPLICA_MASK], why)
+                task, why = node.parent, f"replayed, as the parent of {self.graph.name_of(task)}"
 
     def remake(self, task: int) -> None:
         """Run a finished task again for the sake of its files. What was built on them stays."""
@@ -225,4 +235,4 @@ class Reviser:
 
 
 def _identity(group: Group) -> tuple[object, ...]:
-    return group.fingerprint, group.stamp, group.folder, group.replicas is None
+    return group.fingerprint, group.stamp, group.resources.surroundings, group.folder, group.replicas is None

@@ -68,7 +68,7 @@ class RunState(Struct, dict=True):
     graph: TaskGraph = field(default_factory=TaskGraph)
     settings: Settings = field(default_factory=lambda: Settings(site=Site()))
     began: float = 0
-    defined: bool = False
+    defined_at: Site | None = None  # the site as it was when the workflow was last read
     stopping: journal.Stopping | None = None
     ended: journal.Ended | None = None
     pasts: dict[int, Past] = field(default_factory=dict)
@@ -117,18 +117,18 @@ class RunState(Struct, dict=True):
         self.successor = record
 
     def _defined(self, record: journal.Defined) -> None:
-        if self.defined:
+        if self.defined_at:
+            self.reviser.change_site(self.defined_at, self.settings.site)
             self.reviser.update(record.groups)
         elif record.groups:
             self.reviser.create(record.groups, NO_PARENT)
-        self.defined = True
+        self.defined_at = self.settings.site
 
     def _reopened(self, record: journal.Reopened) -> None:
         self.stopping = self.ended = None
         self.strikes.clear()
         self.reviser.reopen()
-        for task in record.rerun:
-            self.reviser.rerun(task)
+        self.reviser.rerun(record.rerun, "asked for")
 
     def _published(self, record: journal.Published) -> None:
         parcel = self.parcels[record.parcel] = Shipment(record.parcel, dict.fromkeys(record.tasks))

@@ -32,6 +32,7 @@ class Node(Struct, omit_defaults=True, gc=False):
     followers: tuple[int, ...] = ()  # groups that need it replica by replica
     sizes: list[int] | None = None  # of each replica's products
     cause: Missing | None = None  # the worst that has happened to one of its tasks
+    fertile: bool = False  # it has created children
     read: bool = False  # something may have used its outputs
     excused: bool = False  # its failure does not count against the run
     unconfirmed: bool = False  # its parent is being replayed after an edit, and has yet to create it
@@ -119,7 +120,8 @@ class TaskGraph(Struct, dict=True):
         count, number = group.count, len(self.nodes)
         node = Node(group, number << GROUP_SHIFT, bytearray(count), count, parent)
         if parent != NO_PARENT:
-            node.depth = self.node_of(parent).depth + 1
+            above = self.node_of(parent)
+            node.depth, above.fertile = above.depth + 1, True
         self.nodes.append(node)
         self.numbers[group.name] = number
         self.open += count
