@@ -103,7 +103,7 @@ def _boxes(path: Path, branches: dict[Path, str]) -> tuple[Box, ...]:
         if (member := path[:depth]) in branches:
             boxes.append(Box("loop" if _loops(member) else "branch", branches[member]))
         if member != path:
-            boxes.append(Box("workflow", member[-1]))
+            boxes.append(Box("workflow", "all that it yields" if member[-1] == YIELDED else member[-1]))
     return tuple(boxes)
 
 

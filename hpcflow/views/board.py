@@ -19,7 +19,7 @@ _STROKES = {"done": "━", "failed": "x", "skipped": "~", "cancelled": "-", "run
 
 def draw_board(screen: Screen, summary: Summary, height: int | None = None) -> list[str]:
     """The rows and the totals, in `height` lines where that can be done."""
-    totals = tasks_in_words(summary.counts) + (f"; {summary.jobs}" if summary.jobs else "")
+    totals = tasks_in_words(summary.counts) + f"\n{summary.jobs}"
     ending = [screen.paint(line, "bold") for line in wrapped(screen, totals)]
     rows = summary.rows
     while True:
@@ -49,7 +49,7 @@ def _draw_rows(screen: Screen, rows: Sequence[Row]) -> list[str]:
     fraction_width = max(map(len, fractions), default=0)
     name_width = min(max((len(row.name) for row in rows), default=0), max(12, columns * 2 // 5))
     used = name_width + BAR + fraction_width + 6
-    lines = []
+    lines, said = [], ""
     for row, fraction in zip(rows, fractions, strict=True):
         name = row.name if len(row.name) <= name_width else "…" + row.name[1 - name_width :]
         line = f"{name:<{name_width}}  {_bar(screen, row.counts)}  {fraction:>{fraction_width}}"
@@ -60,7 +60,8 @@ def _draw_rows(screen: Screen, rows: Sequence[Row]) -> list[str]:
         if row.left is not None:
             parts.append((f"~{format_time(_rounded(row.left))} left", "bold"))
         if row.why:
-            parts.append((row.why, "dim"))
+            parts.append(("likewise" if row.why == said and len(said) > 40 else row.why, "dim"))
+        said = row.why
         fitting = len(parts)
         while fitting and used + len(", ".join(text for text, _ in parts[:fitting])) > columns:
             fitting -= 1

@@ -54,7 +54,7 @@ class Folds:
             parent = None if node.parent == NO_PARENT else by_number[node.parent >> GROUP_SHIFT]
             while parent and parent.hidden:
                 parent = parent.parent
-            key = (parent, group.kind or group.name, group.origin, group.hidden)
+            key = (parent, group.kind or self._own_name(node), group.origin, group.hidden)
             fold = by_key.get(key)
             if fold is None:
                 fold = by_key[key] = _ancestor(parent, group.kind) or Fold(group.kind, parent, group.hidden)
@@ -62,6 +62,12 @@ class Folds:
             if not node.retired:
                 fold.nodes.append(node)
                 fold.states.append(node.states)
+
+    def _own_name(self, node: Node) -> str:
+        """Without its parent's."""
+        return node.group.name.removeprefix(
+            "" if node.parent == NO_PARENT else self._graph.name_of(node.parent)
+        )
 
     def listed(self) -> list[Fold]:
         return [fold for fold in dict.fromkeys(self._by_key.values()) if fold.nodes and not fold.hidden]

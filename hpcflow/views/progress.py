@@ -14,7 +14,7 @@ from hpcflow.instance.markers import Finished, Marker, Printed, Started
 from hpcflow.state.run import RunState
 from hpcflow.units import format_time
 from hpcflow.views.console import one_line, say, shown_path, write
-from hpcflow.views.counts import jobs_in_words, tasks_in_words
+from hpcflow.views.counts import duration, jobs_in_words, tasks_in_words
 from hpcflow.views.screen import Screen
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class ProgressDisplay:
         if isinstance(marker, Finished):
             self._started.remove(task)
             ending = _ENDINGS.get(marker.outcome.reason, "failed")
-            lines.append(f"{name} {ending} ({format_time(marker.seconds)})")
+            lines.append(f"{name} {ending} ({duration(marker.seconds)})")
         self._events_left = max(0, self._events_left - len(lines))
         if not self._events_left:
             lines.append("Further starts and ends are not shown: `hpcflow ls` lists them.")

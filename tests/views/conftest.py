@@ -98,6 +98,31 @@ def odd_names(tmp_path_factory):
     return user
 
 
+@pytest.fixture(scope="session")
+def many(tmp_path_factory):
+    user = fresh_user(tmp_path_factory)
+    user.write(
+        "fan.py",
+        """
+        from hpcflow import Automation, Step
+
+        class Child(Step):
+            def execute(self):
+                pass
+
+        class Main(Step):
+            def execute(self):
+                for number in range(10_000):
+                    Child(f"child{number}")
+
+        if __name__ == "__main__":
+            Automation(Main).run()
+        """,
+    )
+    user.submit("fan.py")
+    return user
+
+
 @pytest.fixture
 def gated(user):
     """A package whose three Work tasks each print a line, and another once the file `go` exists."""

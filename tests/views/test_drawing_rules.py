@@ -10,10 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcflow.graph.diagram import Arrow, Box, Diagram, Figure, Spot
+from hpcflow.instance.journal import Settings
+from hpcflow.site.model import Node, Queue, Site
+from hpcflow.site.shape import Shape
 from hpcflow.units import GIB, MIB
 from hpcflow.views.board import BAR, draw_board
 from hpcflow.views.folding import pattern_for
 from hpcflow.views.pages.dot import to_svg
+from hpcflow.views.pages.jobs import cores_held
 from hpcflow.views.pages.usage import round_memory, round_time
 from hpcflow.views.screen import Screen
 from hpcflow.views.summary import Row, Summary, _Pace
@@ -84,3 +88,9 @@ def test_memory_is_rounded_up(used, asked):
 @pytest.mark.parametrize(("used", "asked"), [(0, 60), (61, 120), (601, 900), (7201, 9000)])
 def test_time_is_rounded_up(used, asked):
     assert round_time(used) == asked
+
+
+@pytest.mark.parametrize(("whole_nodes", "cores"), [(True, 256), (False, 20)])
+def test_a_job_is_charged_for_whole_nodes_where_it_gets_them(whole_nodes, cores):
+    site = Site(partitions={"cpu": Queue(nodes=(Node(cores=128),), whole_nodes=whole_nodes)})
+    assert cores_held(Settings(site=site), Shape(partition="cpu", cpus=10, nodes=2)) == cores

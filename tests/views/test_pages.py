@@ -5,7 +5,7 @@ import re
 import pygraphviz
 import pytest
 
-from support import REPOSITORY
+from support import REPOSITORY, wait_until
 
 COLLATZ = REPOSITORY / "examples" / "collatz" / "workflow.py"
 
@@ -113,7 +113,7 @@ def test_generators_and_a_workflow_that_contains_itself(user):
     arrows, boxes = drawn(user)
     assert arrows == {"init => more", "init => all", "more => more", "more -> all", "all -> more"}
     assert boxes["each"] == {"init", "all", "more"}
-    assert "*" in boxes
+    assert boxes["all that it yields"] == {"more"}
 
 
 def test_a_dowhile_is_a_box(user):
@@ -219,3 +219,45 @@ def test_the_report_counts_queue_wait_and_cores_on_slurm(user, slurm, visit):
         )
     allocated, used = map(float, page.locator(".tile b").all_inner_texts()[3:5])
     assert allocated >= used >= 0.0022  # two tasks of two cores for two seconds
+
+
+def test_a_task_that_ran_out_of_time_is_told_to_ask_for_more(user, visit):
+    user.write(
+        "slow.py",
+        """
+        import time
+        from hpcflow import Automation, Resources, Step
+
+        class Slow(Step):
+            resources = Resources(time=0.1)
+
+            def execute(self):
+                time.sleep(600)
+
+        class Main(Step):
+            def execute(self):
+                Slow("slow")
+
+        if __name__ == "__main__":
+            Automation(Main).run()
+        """,
+    )
+    user.submit("slow.py", expect=1)
+    assert user.hpcflow("view", "slow").stdout.count("  out of time") == user.tasks()["main.slow"]["attempts"]
+    cells = report_of(user, visit).locator("#groups tbody tr").last.locator("td").all_inner_texts()
+    assert (cells[0], cells[4], cells[-1]) == ("main.slow", "0.1s", "time: 1m")
+
+
+def test_the_report_of_a_run_that_is_under_way(gated, visit):
+    gated.start_submit("gated", "-j", "1")
+    wait_until(lambda: "1 running" in gated.hpcflow("status", expect=None).stdout)
+    page = report_of(gated, visit)
+    assert page.title() == "gated: running"
+    assert page.locator("#timeline rect", has_text=": running").count() == 1
+
+
+def test_many_tasks_share_the_timelines_marks(many, visit):
+    page = report_of(many, visit)
+    assert page.locator("#timeline path").count() >= 1
+    assert "10,000 done" in page.locator("#graph text").all_text_contents()
+    assert len(page.content()) < 200_000

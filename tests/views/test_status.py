@@ -97,26 +97,8 @@ def test_colour_can_be_turned_off(failed, terminal, setting, coloured):
     assert ("\x1b[" in terminal.text(colours=True)) == coloured
 
 
-def test_a_large_run_is_told_from_its_summary_until_that_is_out_of_date(user):
-    user.write(
-        "fan.py",
-        """
-        from hpcflow import Automation, Step
-
-        class Child(Step):
-            def execute(self):
-                pass
-
-        class Main(Step):
-            def execute(self):
-                for number in range(10_000):
-                    Child(f"child{number}")
-
-        if __name__ == "__main__":
-            Automation(Main).run()
-        """,
-    )
-    user.submit("fan.py")
+def test_a_large_run_is_told_from_its_summary_until_that_is_out_of_date(many, user):
+    shutil.copytree(many.instance, user.instance)
     quick = user.hpcflow("status").stdout
     assert re.search(r"main\.child\* \(Child\) +━+ +10,000/10,000", quick)
     assert quick == user.hpcflow("status", "--all").stdout

@@ -5,6 +5,9 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
+from hpcflow.instance.journal import Settings
+from hpcflow.site import placement
+from hpcflow.site.shape import Shape
 from hpcflow.views.history import Attempt, History
 from hpcflow.views.reading import Run
 
@@ -39,23 +42,35 @@ def stints_of(run: Run, history: History) -> list[Stint]:
     for attempts in history.attempts.values():
         for attempt in attempts:
             by_runner.setdefault(attempt.runner, []).append(attempt)
-    stints = []
+    stints, job_ends = [], dict[str, float]()
     for runner, hello in history.hellos.items():
         if array := run.state.arrays.get(hello.token):
-            attempts, shape = by_runner.get(runner, []), array.shape
-            ends = (
-                attempt.at + (attempt.finished.seconds if attempt.finished else 0) for attempt in attempts
-            )
+            attempts, cores = by_runner.get(runner, []), cores_held(run.state.settings, array.shape)
+            ends = (each.at + (each.finished.seconds if each.finished else 0) for each in attempts)
             now = time.time() if run.head and runner in run.state.runners else 0
             end = max(hello.at, history.last_seen.get(runner, 0), now, *ends)
             spans = [Span(a.at, a.at + a.finished.seconds if a.finished else end, a) for a in attempts]
-            cores = min(shape.cores, run.state.settings.slots or shape.cores) if shape.local else shape.cores
             used = min(_used(run, spans, cores), (end - hello.at) * cores)
-            submitted, beside_head = min(array.at, hello.at), shape.local and shape.queue == "head"
+            submitted, beside_head = (
+                min(array.at, hello.at),
+                array.shape.local and array.shape.queue == "head",
+            )
             stints.append(
                 Stint(hello.job, hello.host, submitted, hello.at, end, cores, beside_head, spans, used)
             )
+            if array.runners > 1:  # a job keeps all its nodes until the last runner leaves
+                job_ends[hello.job] = max(end, job_ends.get(hello.job, 0))
+    stints = [stint._replace(end=job_ends.get(stint.job, stint.end)) for stint in stints]
     return sorted(stints, key=lambda stint: (stint.submitted, stint.start))
+
+
+def cores_held(settings: Settings, shape: Shape) -> int:
+    """Where jobs get whole nodes, that may be more than the shape asks for."""
+    if shape.local:
+        return shape.cores
+    queue = placement.settings(settings.site, shape.partition, shape.profile)
+    whole = (kind.cores for kind in queue.nodes if queue.whole_nodes and kind.cores >= shape.cpus)
+    return next(whole, shape.cpus) * shape.nodes
 
 
 def _used(run: Run, spans: list[Span], cores: int) -> float:
