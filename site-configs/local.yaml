@@ -1,1 +1,2 @@
+description: This machine, with no scheduler
 backend: fork

@@ -31,7 +31,8 @@ class SlurmBackend(Backend):
 
     def poll(self, prefix: str, known: Mapping[JobKey, str]) -> Queue:
         # By user, in all partitions: asked by id, squeue fails once Slurm has forgotten the job.
-        argv = ["squeue", f"--user={os.getuid()}", "--all", "--array", "--noheader"]
+        # With its headings, since only they name the cluster of each job.
+        argv = ["squeue", f"--user={os.getuid()}", "--all", "--array"]
         clusters = {job.partition(";")[2] for job in known.values()}
         reply = self._run([*argv, f"--format={replies.QUEUE_FORMAT}", *self._clusters({"", *clusters})])
         if replies.query_failed(reply):
@@ -63,16 +64,16 @@ class SlurmBackend(Backend):
         return killed
 
     def survey(self) -> Site:
-        from hpcflow_slurm import survey
+        from hpcflow_slurm import answers, survey
 
         site = replace(self.site, contact=find_contact())
         env = environment_for(site, os.environ)
         argv = ["scontrol", "--oneliner", *(f"--clusters={name}" for name in _named_clusters(site)[:1])]
-        reply = run(argv, env, min(site.timing.command, BRIEF), survey.QUESTIONS)
+        reply = run(argv, env, min(site.timing.command, BRIEF), answers.questions())
         # A command that was cut short may have listed only some of the nodes.
         self.site = survey.fill_in(site, reply.out if reply.status >= 0 else "", env)
-        if site.slurm.interface == "pyslurm" and (obstacle := self.pyslurm_obstacle()):
-            fix = "Install the pyslurm that matches this Slurm, or remove `interface: pyslurm` from the site file."
+        if site.slurm.interface == "pyslurm" and (obstacle := self._pyslurm_obstacle()):
+            fix = "Install the pyslurm for this Slurm, or remove `interface: pyslurm` from the site file."
             raise InputError(Problem(obstacle, fix))
         return self.site
 
@@ -80,7 +81,7 @@ class SlurmBackend(Backend):
         job = describe(self.site, array)
         return f"{shlex.join(_sbatch(job))} <<'END_OF_JOB'\n{job.script}END_OF_JOB"
 
-    def pyslurm_obstacle(self) -> str:
+    def _pyslurm_obstacle(self) -> str:
         """Why pyslurm cannot be used on the surveyed cluster, if it cannot."""
         argv = _through_pyslurm(["check", self.site.contact.version])
         reply = run(argv, environment_for(self.site, os.environ), self.site.timing.command)
@@ -125,9 +126,4 @@ def _sbatch(job: Job) -> list[str]:
 
 
 def _through_pyslurm(argv: list[str]) -> list[str]:
-    return [
-        sys.executable,
-        "-I" if sys.flags.isolated else "-B",
-        f"{os.path.dirname(__file__)}/bindings.py",
-        *argv,
-    ]
+    return [sys.executable, os.path.join(os.path.dirname(__file__), "bindings.py"), *argv]

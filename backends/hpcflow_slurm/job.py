@@ -26,8 +26,8 @@ class Job(NamedTuple):
 
 def describe(site: Site, array: JobArray) -> Job:
     queue = settings(site, array.shape.partition, array.shape.profile)
-    options = _adapt(_options(queue, array), queue, array)
-    return Job(options, _script(site, queue, array))
+    options = _adapt(_options(site, queue, array), queue, array)
+    return Job(options, _script(site, queue, array, "array" in options))
 
 
 def _minutes(array: JobArray) -> int:
@@ -35,12 +35,17 @@ def _minutes(array: JobArray) -> int:
     return min(minutes, max(int(array.shape.max_time // 60), 1)) if array.shape.max_time else minutes
 
 
-def _options(queue: Queue, array: JobArray) -> dict[str, str | bool]:
+def _options(site: Site, queue: Queue, array: JobArray) -> dict[str, str | bool]:
     shape = array.shape
     # A slot for each core of a packed node, since MPI launchers count slots.
     slots = shape.cpus if shape.packs else math.ceil(shape.ranks / shape.nodes)
     minutes = _minutes(array)
     memory = f"{math.ceil(shape.memory / MIB)}M" if shape.memory else ""
+    # Zero is all of a node's memory, which pyslurm cannot say.
+    # Among unlike nodes, a figure picks those that have enough.
+    alike = len({node.memory for node in queue.nodes}) < 2
+    if queue.whole_nodes and alike and site.slurm.interface != "pyslurm":
+        memory = "0"
     options: dict[str, str | bool] = {
         "job-name": array.token,
         "array": f"0-{array.count - 1}",
@@ -51,8 +56,7 @@ def _options(queue: Queue, array: JobArray) -> dict[str, str | bool]:
         "nodes": str(shape.nodes * array.runners),
         "ntasks-per-node": str(slots),
         "cpus-per-task": str(shape.cpus // slots),
-        # Zero is all of a node's memory. Among unlike nodes, a figure picks those that have enough.
-        "mem": "0" if queue.whole_nodes and len({node.memory for node in queue.nodes}) < 2 else memory,
+        "mem": memory,
         "gres": ":".join(filter(None, ("gpu", queue.gpu_type, str(shape.gpus)))) if shape.gpus else "",
         "exclusive": bool(queue.whole_nodes),
         "time": f"{minutes // 60}:{minutes % 60:02}:00" if minutes else "",
@@ -113,17 +117,19 @@ def _adapt(options: dict[str, str | bool], queue: Queue, array: JobArray) -> dic
             options.pop(name, None)
         else:
             options[name] = setting
+    if "array" not in options:  # %a would be a huge number
+        options["output"] = str(options["output"]).removesuffix("_%a.out").removesuffix(".out") + "_0.out"
     for ours, theirs in (("mem", "mem-per-cpu"), ("mem", "mem-per-gpu"), ("no-requeue", "requeue")):
         if theirs in options:
             options.pop(ours, None)  # sbatch refuses the two together
     return options
 
 
-def _script(site: Site, queue: Queue, array: JobArray) -> str:
+def _script(site: Site, queue: Queue, array: JobArray, is_array: bool) -> str:
     lines = [
         "#!/bin/bash",
         f"export {JOB_INDEX}=${{SLURM_ARRAY_TASK_ID:-0}} {NODE}=$SLURMD_NODENAME",
-        f"export {JOB_ID}=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}}",
+        f"export {JOB_ID}=" + ("${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if is_array else "$SLURM_JOB_ID"),
     ]
     if home := shlex.quote(site.contact.cluster) if site.contact.cluster else "":
         lines.append(f'[[ ${{SLURM_CLUSTER_NAME:-{home}}} == {home} ]] || {JOB_ID}+=";$SLURM_CLUSTER_NAME"')

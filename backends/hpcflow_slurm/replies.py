@@ -18,14 +18,14 @@ _BROKEN_CONTACT = (
     r"timed out|Zero Bytes|Unable to contact|Communication \w+ failure|Transport endpoint|Connection reset"
     r"|Unexpected message|Protocol authentication|Invalid authentication|slurm_load_jobs|gave no answer"
 )
-_BUSY = r"temporarily|try again|rate limit|disabled|I/O error writing|is being built|Problem talking to the database"
+_BUSY = r"temporarily|try again|rate limit|disabled|I/O error writing|is being built|to the database"
 _LIMIT = rf"{RETRYING}|(Max|Grp)Submit|Resource temporarily unavailable|Too many (simultaneous )?jobs"
 _POLICY = "violates accounting/QOS policy"
 _NEVER = (
     r"submission failed|allocation failure|Submission error|unrecognized option|is ambiguous|an argument"
     r"|error: .*invalid|mutually exclusive|Could not establish a configuration source|pyslurm:"
 )
-# Pending reasons that waiting cannot cure. Limits on a user's or group's total can lift; those on one job cannot.
+# Pending reasons that waiting cannot cure. A limit on a total can lift; one on a single job cannot.
 _HOPELESS = re.compile(
     r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|DependencyNeverSatisfied|MaxMemPerLimit"
     r"|(Account|QOS)NotAllowed|QOSMin\w+|(QOS|Assoc)Max\w+Per(Job|Node)\w*"

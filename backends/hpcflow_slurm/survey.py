@@ -2,65 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import grp
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
-from hpcflow.site.model import Node, Queue, Site
-from hpcflow.site.placement import overlay, settings
+from hpcflow.site.model import Limits, Node, Queue, Site
+from hpcflow.site.placement import least, overlay, settings
 from hpcflow.units import MIB, parse_time
-
-QUESTIONS = "show config\nshow partition\nshow node\n"
-
-Record = dict[str, str]
-
-
-class Answers:
-    def __init__(self, text: str) -> None:
-        self.config: Record = dict(re.findall(r"^(\w+) *= (.*)$", text, re.MULTILINE))
-        self.partitions = {record["PartitionName"]: record for record in _records(text, "PartitionName")}
-        self.nodes: dict[str, list[Record]] = {}  # by partition
-        for node in _records(text, "NodeName"):
-            for name in node.get("Partitions", "").split(","):
-                self.nodes.setdefault(name, []).append(node)
-
-    def queue(self, name: str, stated: Queue) -> Queue:
-        """What the cluster says of a partition, for the nodes that the stated settings choose."""
-        partition = self.partitions.get(name)
-        if partition is None:
-            return Queue()
-        sharing = partition.get("OverSubscribe", "")
-        whole = "linear" in self.config.get("SelectType", "") or sharing == "EXCLUSIVE"
-        whole = stated.whole_nodes if stated.whole_nodes is not None else whole
-        records = [node for node in self.nodes.get(name, ()) if _is_chosen(node, stated)]
-        nodes = _kinds(_node(record, partition, whole) for record in records)
-        queue = Queue(
-            nodes=nodes,
-            whole_nodes=whole or None,
-            default_time=_time(partition.get("DefaultTime", "")),
-            max_time=_time(partition.get("MaxTime", "")),
-            min_nodes=_number(partition, "MinNodes"),
-            max_nodes=_number(partition, "MaxNodes"),
-        )
-        if not nodes:
-            return queue
-        if not nodes[0].memory:
-            return replace(queue, sbatch={"mem": False})  # Slurm would refuse any figure
-        return queue if whole else self._with_default_memory(queue, partition)
-
-    def _with_default_memory(self, queue: Queue, partition: Record) -> Queue:
-        usual = queue.nodes[0]
-        for source in (partition, self.config):
-            if each := _number(source, "DefMemPerCPU") or _number(source, "DefMemPerNode") // usual.cores:
-                return replace(queue, default_memory=each * MIB)
-        if "MEMORY" not in self.config.get("SelectTypeParameters", "").upper():
-            return queue
-        # Here a job that names no figure takes all of a node's memory, and so the whole node.
-        share = min(node.memory // node.cores for node in queue.nodes) // MIB * MIB
-        return replace(queue, default_memory=share, ask_memory=True)
+from hpcflow_slurm.answers import Answers, Record, number
 
 
 def fill_in(site: Site, text: str, env: Mapping[str, str]) -> Site:
@@ -69,46 +23,116 @@ def fill_in(site: Site, text: str, env: Mapping[str, str]) -> Site:
     config = answers.config
     site = replace(
         site,
+        account=site.account or env.get("SBATCH_ACCOUNT", ""),
+        qos=site.qos or env.get("SBATCH_QOS", ""),
         partition=site.partition or ("" if site.partitions else env.get("SBATCH_PARTITION", "")),
         contact=replace(
             site.contact,
             cluster=config.get("ClusterName", ""),
             version=config.get("SLURM_VERSION", ""),
             accounting="slurmdbd" in config.get("AccountingStorageType", ""),
+            accounts=tuple(answers.accounts),
         ),
     )
-    if (most := config.get("MaxArraySize", "")).isdigit():
-        size = min(site.limits.array_size or int(most), int(most))
-        site.limits = replace(site.limits, array_size=max(size, 1))
-        if most == "0":
-            site.sbatch = {"array": False, **site.sbatch}
+    site.limits = _limits(answers, site)
+    if config.get("MaxArraySize") == "0":
+        site.sbatch = {"array": False, **site.sbatch}
+    return replace(site, partitions=_partitions(answers, site), profiles=_profiles(answers, site))
+
+
+def _limits(answers: Answers, site: Site) -> Limits:
+    limits = site.limits
+    if "MaxArraySize" in answers.config:
+        most = max(number(answers.config, "MaxArraySize"), 1)
+        limits = replace(limits, array_size=min(limits.array_size or most, most))
+    if answers.enforces_limits and not limits.submitted_jobs:
+        limits = replace(limits, submitted_jobs=number(answers.association(site.account), "MaxSubmitJobs"))
+    return limits
+
+
+def _partitions(answers: Answers, site: Site) -> dict[str, Queue]:
     partitions = {}
-    # The default partition first; then those with no GPUs, which cost less.
-    ranked = sorted(answers.partitions, key=lambda name: _rank(answers, name))
-    for name in dict.fromkeys([*site.partitions, *ranked]):
-        stated = settings(site, name)
-        found = answers.queue(stated.partition, stated)
-        if name not in site.partitions and (site.partitions or not _is_open(answers.partitions[name], site)):
+    for name in dict.fromkeys([*site.partitions, *sorted(answers.partitions, key=partial(_rank, answers))]):
+        found = _queue(answers, settings(site, name))
+        if name not in site.partitions and (site.partitions or not _is_open(answers, name, site)):
             found = replace(found, automatic=False)
         partitions[name] = overlay(found, site.partitions.get(name, Queue()))
+    return partitions
+
+
+def _profiles(answers: Answers, site: Site) -> dict[str, Queue]:
+    """A profile's constraint, GPU type and QoS can give it other nodes and times than its partition's."""
     profiles = dict(site.profiles)
-    for name, profile in profiles.items():
-        if profile.partition and not profile.nodes and (profile.constraint or profile.gpu_type):
-            stated = settings(site, profile.partition, name)
-            if not site.partitions.get(profile.partition, profile).nodes:
-                profiles[name] = replace(profile, nodes=answers.queue(stated.partition, stated).nodes)
-    return replace(site, partitions=partitions, profiles=profiles)
+    for name, profile in site.profiles.items():
+        if profile.partition:
+            found = _queue(answers, settings(site, profile.partition, name))
+            stated = site.partitions.get(profile.partition, Queue())
+            own = Queue(
+                nodes=() if stated.nodes else found.nodes,
+                max_time=0 if stated.max_time and not profile.qos else found.max_time,
+            )
+            profiles[name] = overlay(own, profile)
+    return profiles
 
 
-def _records(text: str, first_key: str) -> list[Record]:
-    lines = re.findall(rf"^(?:scontrol: )*({first_key}=.*)$", text, re.MULTILINE)
-    # Reversed, so that a key's first mention counts: free text, such as a node's Reason, comes late.
-    return [dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", line))) for line in lines]
+def _queue(answers: Answers, stated: Queue) -> Queue:
+    """What the cluster says of a partition, for the nodes and the QoS that the stated settings choose."""
+    partition = answers.partitions.get(stated.partition)
+    if partition is None:
+        return Queue()
+    whole = "linear" in answers.config.get("SelectType", "") or partition.get("OverSubscribe") == "EXCLUSIVE"
+    whole = whole if stated.whole_nodes is None else stated.whole_nodes
+    records = [node for node in answers.nodes.get(stated.partition, ()) if _is_chosen(node, stated)]
+    queue = Queue(
+        nodes=_kinds(_node(record, partition, whole) for record in records),
+        whole_nodes=whole or None,
+        default_time=_time(partition.get("DefaultTime", "")),
+        max_time=_time(partition.get("MaxTime", "")),
+        min_nodes=number(partition, "MinNodes"),
+        max_nodes=number(partition, "MaxNodes"),
+    )
+    if answers.enforces_limits:
+        queue = _within_policy(queue, answers, stated)
+    return _with_memory(queue, answers, partition) if queue.nodes else queue
 
 
-def _number(record: Record, key: str) -> int:
-    value = record.get(key, "")
-    return int(value) if value.isdecimal() else 0
+def _within_policy(queue: Queue, answers: Answers, stated: Queue) -> Queue:
+    partition = answers.partitions[stated.partition]
+    allowed = partition.get("AllowQos", "ALL")
+    choices = [stated.qos] if stated.qos else list(answers.qos) if allowed == "ALL" else allowed.split(",")
+    # In Slurm's order: the first of these that has a limit sets it.
+    policies = [
+        answers.qos.get(partition.get("QoS", ""), {}),
+        answers.qos.get(choices[0], {}) if len(choices) == 1 else {},
+        answers.association(stated.account, stated.partition),
+    ]
+    minutes = next(filter(None, (number(policy, "MaxWallPJ") for policy in policies)), 0)
+    nodes = re.findall(r"\bnode=(\d+)", " ".join(policy.get("MaxTRESPJ", "") for policy in policies))
+    queue = replace(
+        queue,
+        max_time=least(queue.max_time, 60 * minutes),
+        max_nodes=least(queue.max_nodes, int(nodes[0]) if nodes else 0),
+    )
+    # Slurm does not name a user's default QoS. The likeliest may shorten a job, but refuses no task.
+    if len(choices) > 1 and (likely := 60 * number(answers.qos.get("normal", {}), "MaxWallPJ")):
+        return replace(queue, default_time=least(queue.default_time, queue.max_time, likely))
+    return queue
+
+
+def _with_memory(queue: Queue, answers: Answers, partition: Record) -> Queue:
+    usual = queue.nodes[0]
+    if not usual.memory:
+        return replace(queue, sbatch={"mem": False})  # Slurm would refuse any figure
+    if queue.whole_nodes:
+        return queue
+    for source in (partition, answers.config):
+        if each := number(source, "DefMemPerCPU") or number(source, "DefMemPerNode") // usual.cores:
+            return replace(queue, default_memory=each * MIB)
+    if "MEMORY" not in answers.config.get("SelectTypeParameters", "").upper():
+        return queue
+    # Here a job that names no figure takes all of a node's memory, and so the whole node.
+    share = min(node.memory // node.cores for node in queue.nodes) // MIB * MIB
+    return replace(queue, default_memory=share, ask_memory=True)
 
 
 def _time(text: str) -> float:
@@ -130,13 +154,13 @@ def _is_chosen(node: Record, stated: Queue) -> bool:
 
 
 def _node(record: Record, partition: Record, whole: bool) -> Node:
-    cpus = _number(record, "CPUEfctv") or _number(record, "CPUTot")
-    cpus = min(cpus, _number(partition, "MaxCPUsPerNode") or cpus)
-    cores = _number(record, "Sockets") * _number(record, "CoresPerSocket")
-    if whole and _number(record, "CPUTot") > cores:
-        cpus //= _number(record, "ThreadsPerCore") or 1  # a task for each core, not each hardware thread
-    megabytes = _number(record, "RealMemory") - _number(record, "MemSpecLimit")
-    megabytes = min(megabytes, _number(partition, "MaxMemPerNode") or megabytes)
+    cpus = number(record, "CPUEfctv") or number(record, "CPUTot")
+    cpus = min(cpus, number(partition, "MaxCPUsPerNode") or cpus)
+    cores = number(record, "Sockets") * number(record, "CoresPerSocket")
+    if whole and number(record, "CPUTot") > cores:
+        cpus //= number(record, "ThreadsPerCore") or 1  # a task for each core, not each hardware thread
+    megabytes = number(record, "RealMemory") - number(record, "MemSpecLimit")
+    megabytes = min(megabytes, number(partition, "MaxMemPerNode") or megabytes)
     return Node(
         cores=max(cpus, 1),
         memory=megabytes * MIB if megabytes > 1 else 0,  # 1 is Slurm's figure where none was configured
@@ -148,8 +172,8 @@ def _kinds(nodes: Iterable[Node]) -> tuple[Node, ...]:
     """The kinds of node, commonest first. Memory within a tenth of the smallest counts as the same."""
     kinds: list[list[Node]] = []
     for node in sorted(nodes, key=lambda node: (node.cores, node.gpus, node.memory)):
-        least = kinds[-1][0] if kinds else Node()
-        if (node.cores, node.gpus) == (least.cores, least.gpus) and node.memory <= least.memory * 1.1:
+        first = kinds[-1][0] if kinds else Node()
+        if (node.cores, node.gpus) == (first.cores, first.gpus) and node.memory <= first.memory * 1.1:
             kinds[-1].append(node)
         else:
             kinds.append([node])
@@ -157,30 +181,34 @@ def _kinds(nodes: Iterable[Node]) -> tuple[Node, ...]:
 
 
 def _rank(answers: Answers, name: str) -> tuple[bool, bool]:
+    """The default partition comes first; then those with no GPUs, which cost less."""
     has_gpus = any(_gpus(node) for node in answers.nodes.get(name, ()))
     return answers.partitions[name].get("Default") != "YES", has_gpus
 
 
-def _is_open(partition: Record, site: Site) -> bool:
+def _is_open(answers: Answers, name: str, site: Site) -> bool:
     """Whether a job may be sent to a partition that nobody named."""
+    partition = answers.partitions[name]
     if partition.get("Default") == "YES":
         return True
-    expected = {"State": "UP", "Hidden": "NO", "RootOnly": "NO", "ReqResv": "NO"}
-    if any(partition.get(key, value) != value for key, value in expected.items()):
+    usual = {"State": "UP", "Hidden": "NO", "RootOnly": "NO", "ReqResv": "NO", "PreemptMode": "OFF"}
+    if any(partition.get(key, value) != value for key, value in usual.items()):
         return False
-    groups = {"ALL"}
-    if partition.get("AllowGroups", "ALL") != "ALL":
-        groups = {name for gid in {os.getgid(), *os.getgroups()} if (name := _group_name(gid))}
-    allowed = (
-        ("AllowGroups", groups),
-        ("AllowAccounts", {site.account}),
-        ("AllowQos", {site.qos or "normal"}),
+
+    def admits(key: str, ours: set[str]) -> bool:
+        allowed, denied = (set(partition.get(f"{verb}{key}", "ALL").split(",")) for verb in ("Allow", "Deny"))
+        return bool(allowed & {"ALL", *ours}) and not denied & ours
+
+    groups = set() if partition.get("AllowGroups", "ALL") == "ALL" else _group_names()
+    account = site.account or answers.default_account
+    return (
+        admits("Groups", groups) and admits("Accounts", {account}) and admits("Qos", {site.qos or "normal"})
     )
-    return all({"ALL", *ours} & set(partition.get(key, "ALL").split(",")) for key, ours in allowed)
 
 
-def _group_name(gid: int) -> str:
-    try:
-        return grp.getgrgid(gid).gr_name
-    except KeyError:
-        return ""
+def _group_names() -> set[str]:
+    names = set()
+    for gid in {os.getgid(), *os.getgroups()}:
+        with contextlib.suppress(KeyError):
+            names.add(grp.getgrgid(gid).gr_name)
+    return names

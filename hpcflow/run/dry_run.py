@@ -24,7 +24,9 @@ from hpcflow.machine import this_machine
 from hpcflow.site.placement import tailor
 from hpcflow.state.run import RunState
 from hpcflow.units import counted, format_size, format_time
-from hpcflow.views.console import show
+from hpcflow.views.console import indented, show
+
+NAMED = 3
 
 
 def show_jobs(workflow: Workflow, settings: Settings) -> None:
@@ -47,11 +49,17 @@ def show_jobs(workflow: Workflow, settings: Settings) -> None:
     layout = Layout(os.path.abspath(f"{workflow.name}.instance"))
     with contextlib.closing(open_backend(site)) as backend:
         for pool, members in by_pool.items():
-            arrays = [] if pool.shape.local else _arrays(settings, _widest(members, levels))
+            if pool.shape.local or not (arrays := _arrays(settings, _widest(members, levels))):
+                continue
+            show(f"\nFor {_names(members)}, at its widest:")
+            alike: dict[tuple[int, int, float], list[Submitting]] = {}
             for array in arrays:
-                script = backend.preview(job_array(layout, site, array, os.environ, ()))
-                show(f"\n{_describe(array)}\n{script.rstrip()}")
-            most += _most_seconds(settings, pool, members, arrays) * pool.shape.cores if arrays else 0
+                alike.setdefault((array.count, array.runners, array.time), []).append(array)
+            for first, *others in alike.values():
+                script = backend.preview(job_array(layout, site, first, os.environ, ()))
+                show(f"{_describe(first, 1 + len(others))}\n{indented(script, '    ')}")
+            waits = len({levels[group.name] for group in members})
+            most += _most_seconds(settings, pool, members, arrays, waits) * pool.shape.cores
     if math.isinf(most):
         show("\nThe cost has no bound: neither the tasks nor the site state a time limit.")
     else:
@@ -92,21 +100,33 @@ def _arrays(settings: Settings, groups: list[Group]) -> list[Submitting]:
     return list(core.state.arrays.values())
 
 
-def _describe(array: Submitting) -> str:
+def _names(groups: list[Group]) -> str:
+    names = ", ".join(group.name for group in groups[:NAMED])
+    return names + (f" and {len(groups) - NAMED:,} more" if len(groups) > NAMED else "")
+
+
+def _describe(array: Submitting, copies: int) -> str:
     shape = array.shape
-    parts = [counted(shape.cores * array.runners, "core")]
+    parts = [counted(shape.nodes * array.runners, "node"), counted(shape.cores * array.runners, "core")]
     parts += [f"{format_size(shape.memory)} of memory a node"] if shape.memory else []
     parts += [counted(shape.gpus, "GPU") + " a node"] if shape.gpus else []
     parts += [format_time(array.time) if array.time else "the scheduler's default time"]
-    return f"An array of {counted(array.count, 'job')}, each with {', '.join(parts)}:"
+    where = f" in {shape.partition}" if shape.partition else ""
+    return (
+        f"{counted(copies, 'array')} of {counted(array.count, 'job')}{where}, each with {', '.join(parts)}:"
+    )
 
 
-def _most_seconds(settings: Settings, pool: Pool, groups: list[Group], arrays: list[Submitting]) -> float:
-    """Runner-seconds, if each group ran on its own and every runner then waited out its idle time."""
+def _most_seconds(
+    settings: Settings, pool: Pool, groups: list[Group], arrays: list[Submitting], waits: int
+) -> float:
+    """Runner-seconds, if each group ran on its own, and every runner sat out its idle time `waits` times."""
     job_time = max(array.time for array in arrays) or pool.shape.max_time or math.inf
-    seconds = sum(array.count * array.runners for array in arrays) * settings.site.timing.idle
+    width = max(array.runners for array in arrays)
+    seconds = sum(array.count * array.runners for array in arrays) * settings.site.timing.idle * waits
     for group in groups:
         resources = tailor(settings.site, group.name, group.resources)
         rounds = math.ceil(group.count / Line(pool, None, resources, 0, 0).per_runner)
-        seconds += rounds * (resources.seconds or job_time) if rounds else 0
+        # A job holds all its nodes until its last task ends.
+        seconds += math.ceil(rounds / width) * width * (resources.seconds or job_time) if rounds else 0
     return seconds

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hpcflow.graph.resources import Software
 from hpcflow.site.amounts import JobTime, Seconds, Size
 from hpcflow.site.dask import Dask
 from hpcflow.site.launch import Launch
@@ -78,6 +79,9 @@ class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory: Size = 0
     gpus: int | None = None
     time: JobTime = 0
+    image: str = ""
+    software: Software | None = None
+    launcher: str = ""
 
 
 class HeadJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -100,6 +104,7 @@ class Contact(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cluster: str = ""
     version: str = ""
     accounting: bool = False
+    accounts: tuple[str, ...] = ()  # the user's
 
 
 class Site(Struct, kw_only=True, omit_defaults=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import asdict, replace
 
@@ -16,6 +16,13 @@ from hpcflow.units import GIB, counted, format_size, format_time
 SMALL_MEMORY = 2 * GIB  # a request up to this takes the partition's default, where that covers it
 DEFAULT_SPREAD = 16
 _UNSTATED = Queue()
+
+Limit = TypeVar("Limit", int, float)
+
+
+def least(*limits: Limit) -> Limit:
+    """The tightest of some limits, where zero means none."""
+    return min((limit for limit in limits if limit), default=0)
 
 
 def tailor(site: Site, group_name: str, resources: Resources) -> Resources:
@@ -64,7 +71,7 @@ def place(site: Site, resources: Resources) -> Shape:
     raise InputError(
         Problem(
             f"no partition can run a task of {_describe(resources)}: {'; '.join(obstacles)}.",
-            "Ask for less, or name a partition or profile that has more: `hpcflow site show` lists them.",
+            "Ask for less, or name a partition or profile with more. See `hpcflow site show --ask`.",
         )
     )
 
@@ -100,7 +107,7 @@ def _fit(queue: Queue, task: Resources) -> Shape | str:
         if not _holds(kind, task, nodes):
             continue
         counts = [other.count for other in kinds if _holds(other, task, nodes)]
-        most = min(filter(None, (queue.max_nodes, all(counts) and sum(counts))), default=0)
+        most = least(queue.max_nodes, sum(counts) if all(counts) else 0)
         if most and nodes > most:
             obstacle = f"gives such a job {counted(most, 'node')} at most"
         elif nodes < queue.min_nodes:
@@ -132,15 +139,15 @@ def _shape(queue: Queue, kind: Node, task: Resources, nodes: int) -> Shape:
     default_time = max(queue.default_time or queue.max_time, queue.min_time)
     shape = Shape(
         min_time=queue.min_time,
-        default_time=min(default_time, queue.max_time or default_time),
+        default_time=least(default_time, queue.max_time),
         max_time=queue.max_time,
         submitted_jobs=queue.submitted_jobs,
     )
     if nodes == 1:
         # At most half of the nodes: a job that needs them all waits for ever once one is down.
-        available = min(filter(None, (queue.max_nodes, kind.count and -(-kind.count // 2))), default=1)
+        available = least(queue.max_nodes, -(-kind.count // 2)) or 1
         spread = queue.spread or min(available, DEFAULT_SPREAD)
-        shape = replace(shape, max_nodes=min(spread, queue.max_nodes or spread, kind.count or spread))
+        shape = replace(shape, max_nodes=least(spread, queue.max_nodes, kind.count))
         if queue.whole_nodes and kind.cores and (kind.gpus is not None or not task.gpus):
             return replace(shape, cpus=kind.cores, memory=kind.memory, gpus=kind.gpus or 0, packs=True)
     cpus = _cores_on_each(task, nodes)
@@ -153,7 +160,7 @@ def _memory(queue: Queue, kind: Node, asked: int, cpus: int) -> int:
     if asked <= min(queue.default_memory * cpus, SMALL_MEMORY):
         return queue.default_memory * cpus if queue.ask_memory else 0
     rounded = -(-asked // GIB) * GIB
-    return min(rounded, kind.memory or rounded)
+    return rounded and least(rounded, kind.memory)
 
 
 def describe_node(kind: Node) -> str:

@@ -6,6 +6,7 @@ import linecache
 import math
 import os
 import re
+from collections.abc import Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -31,7 +32,9 @@ def read_site(path: str) -> Site:
     reader = _Reader()
     data = reader.file(path, ())
     if not reader.problems:
-        if _SLURM_KEYS & data.keys():
+        if "dask" in data:
+            data.setdefault("backend", "dask")
+        elif _SLURM_KEYS & data.keys():
             data.setdefault("backend", "slurm")
         site = msgspec.convert(data, Site)
         reader.check_references(site)
@@ -95,13 +98,15 @@ class _Reader:
 
     def convert(self, kind: Any, value: object, keys: tuple[str, ...], where: str) -> Any:
         origin, arguments = get_origin(kind), get_args(kind)
+        if kind is Any:
+            return _plain(value)
         if kind == Options:
             return self.options(_mapping(value, "mail-type: FAIL"), keys)
         if origin is UnionType:
             return self.convert(next(part for part in arguments if part is not NoneType), value, keys, where)
         if origin is dict:
             return self.entries(arguments[1], value, keys, where)
-        if origin is tuple:
+        if origin in (tuple, Sequence):
             if not isinstance(value, Seq):
                 return [self.convert(arguments[0], value, keys, where)]
             items = (self.value(arguments[0], item, keys, value.where(i)) for i, item in enumerate(value))
@@ -179,6 +184,12 @@ class _Reader:
                     if 0 < getattr(queue, high) < getattr(queue, low):
                         where = self.places[heading, name, low]
                         self.problems.append(Problem(f"{low} is above {high}.", "Lower it.", where))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value
 
 
 def _is_heading(kind: Any) -> bool:
