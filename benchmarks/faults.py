@@ -25,7 +25,7 @@ from support import User, wait_until
 
 REPLICAS = 300
 NOTE = 'echo "{} $HPCFLOW_TASK" >> "$LEDGER"'
-WORK = f"{NOTE.format('start')}; sleep 0.$((%(replica)s % 9 + 1)); {NOTE.format('end')}"
+WORK = f"{NOTE.format('start')}; sleep 0.$((%(replica)s % 9 + 1)) && {NOTE.format('end')}"
 LYING_SBATCH = """
     #!/bin/sh
     if rm {flag} 2>/dev/null; then

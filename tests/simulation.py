@@ -322,7 +322,7 @@ class World:
                 self.parcels.pop(f"{name}.{runner}", None)
             case told.Tell(runner, message):
                 self.runners[runner].inbox.append(message)
-            case told.Audit(_):
+            case told.Audit():
                 self.read_logs()
                 core.audited(list(self.parcels))
             case told.Submit(token, brief, _):

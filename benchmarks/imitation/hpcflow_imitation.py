@@ -45,7 +45,7 @@ class Backend(backend.Backend):
 def runner(layout, token, index, brief, left):
     """Yields the seconds that it waits. It paces its file operations as the real runner does."""
     name, job = f"{token}.{index}.0", f"{token}_{index}"
-    allowance = pacing.Allowance(pacing.CYCLE / brief.pace)
+    allowance = pacing.Allowance(pacing.runner_rate(brief.pace))
     yield index / 100  # a scheduler starts about this many jobs a second
     os.close(os.open(f"{layout.inboxes}/{name}", os.O_CREAT))
     log, claims = LogWriter(f"{layout.runners}/{name}"), Claims(layout, brief.pool, name, brief.epoch)

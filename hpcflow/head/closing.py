@@ -32,9 +32,10 @@ class Closing:
         """True once no job is left, or there is no use in waiting."""
         desk, state = self.desk, self.state
         overdue = desk.is_time(self._since + COURTESY)
-        force = overdue or state.stopping is not None
-        for name in state.runners:
-            if self._told.get(name) != force:
+        # Many runners read their inboxes seldom, and one command then ends them all more cheaply.
+        force = overdue or state.stopping is not None or desk.pace > COURTESY
+        for name, runner in state.runners.items():
+            if self._told.get(name) != force and (runner.parcels or not force):
                 self._told[name] = force
                 desk.do(Tell(name, Stop() if force else Leave()))
         for local in (True, False):

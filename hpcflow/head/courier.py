@@ -81,9 +81,9 @@ class Courier:
                     os.unlink(f"{self._parcel(name)}.{runner}")
             case told.Withdraw(name):
                 self._withdraw(name)
-            case told.Audit(jobs):
+            case told.Audit(runners, jobs):
                 starved = self.remote.out_of_memory(jobs, self.layout.jobs) if jobs else ()
-                self.listener.read_all()
+                self.listener.read_whole(runners)
                 self.core.audited(
                     (name for name in os.listdir(self.layout.parcels) if name[0] != "."), starved
                 )

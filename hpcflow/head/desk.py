@@ -54,8 +54,9 @@ class Cancel(NamedTuple):
 
 
 class Audit(NamedTuple):
-    """Read every log to its end, list the parcels, and ask why these jobs ended."""
+    """Read these logs and any new ones to their ends, list the parcels, and ask why these jobs ended."""
 
+    runners: list[str]
     jobs: dict[JobKey, str]
 
 

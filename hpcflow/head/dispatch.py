@@ -39,8 +39,7 @@ class Dispatcher:
         self.line_of: dict[str, Line] = {}  # for unclaimed parcels
         self.backlog = 2  # parcels kept ready for each slot
         self._number = 0
-        # Of the head's half of the budget, this leaves some for reading logs.
-        self._allowance = pacing.Allowance(0.3 * desk.site.limits.file_operations)
+        self._allowance = pacing.Allowance(pacing.PUBLISHING_SHARE * desk.site.limits.file_operations)
         self._capped: dict[tuple[str, int], set[str]] = {}
         for parcel in desk.state.parcels.values():
             node = self.graph.node_of(next(iter(parcel.tasks)))

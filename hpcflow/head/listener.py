@@ -19,7 +19,7 @@ LOOK_FOR_STRAYS = 10.0  # seconds between listings, when no new runner is expect
 class Listener:
     def __init__(self, layout: Layout, desk: Desk, hear: Callable[[Heard], None]) -> None:
         self.layout, self.desk, self.state, self._hear = layout, desk, desk.state, hear
-        self.allowance = pacing.Allowance(desk.site.limits.file_operations / 2)
+        self.allowance = pacing.Allowance(pacing.HEAD_SHARE * desk.site.limits.file_operations)
         self._sweep: deque[str] = deque()
         self._swept_at = self._listed_at = self._news_at = desk.now
 
@@ -29,6 +29,11 @@ class Listener:
     def read_all(self) -> None:
         for heard in unheard(self.layout, self.state):
             self._hear(heard)
+
+    def read_whole(self, names: list[str]) -> None:
+        for name in (*names, *self._new_names()):
+            while self._read(name):
+                pass
 
     def read_local(self) -> None:
         """A bell has rung."""

@@ -34,6 +34,7 @@ class Witness:
         self._silence_check_at = 0.0
         self._gone_jobs: dict[str, float] = {}  # and when their grace ends
         self._gone_runners: dict[str, float] = {}
+        self._audited: list[str] = []
         self._audit_at = 0.0 if self.state.parcels else NEVER
         if not self.state.jobs:
             self._poll_at = {True: NEVER, False: NEVER}
@@ -79,13 +80,12 @@ class Witness:
                 desk.do(Poll(local))
         if desk.is_time(self._audit_at):
             self._audit_at = NEVER
-            runners = (
-                self.state.runners.get(name) for name, due in self._gone_runners.items() if due <= desk.now
-            )
+            self._audited = [name for name, due in self._gone_runners.items() if due <= desk.now]
+            runners = map(self.state.runners.get, self._audited)
             busy = [
                 runner.hello for runner in runners if runner and runner.parcels and not desk.is_local(runner)
             ]
-            desk.do(Audit({(hello.token, hello.index): hello.job for hello in busy}))
+            desk.do(Audit(self._audited, {(hello.token, hello.index): hello.job for hello in busy}))
 
     def polled(self, local: bool, queue: Queue | None) -> None:
         desk, state = self.desk, self.state
@@ -137,16 +137,16 @@ class Witness:
     def _suspect(self, runners: Iterable[str], local: bool) -> float:
         """Fence runners off. Once their lease has run out they can start nothing, and may be replaced."""
         desk = self.desk
-        due = desk.now + (
-            0 if local or not desk.graph.open else max(self.timing.grace, pacing.lease(desk.pace))
-        )
+        due = latest = desk.now + (0 if local or not desk.graph.open else pacing.lease(self.timing.grace))
         for name in runners:
             if name not in self._gone_runners:
                 self._gone_runners[name] = due
                 desk.dismissed.add(name)
-                desk.do(Tell(name, Stop()))
+                if desk.graph.open:
+                    desk.do(Tell(name, Stop()))
+            latest = max(latest, self._gone_runners[name])
         self._audit_at = min(self._audit_at, due)
-        return due
+        return latest
 
     def _check_silence(self) -> None:
         desk = self.desk
@@ -164,7 +164,7 @@ class Witness:
                 self.poll_soon(desk.is_local(runner))
 
     def audited(self, files: Iterable[str], out_of_memory: Collection[JobKey]) -> None:
-        """Every log has just been read to its end, and these are in the parcels' folder."""
+        """The suspects' logs have just been read, and these are in the parcels' folder."""
         desk, state = self.desk, self.state
         claimants = dict(name.partition(".")[::2] for name in sorted(files))
         claims: dict[str, list[str]] = {}
@@ -173,7 +173,7 @@ class Witness:
                 claims.setdefault(claimants[name], []).append(name)
             elif not parcel.runner and name not in claimants and Label.parse(name).epoch < desk.epoch:
                 desk.record(Withdrawn(name))  # that head died before it could publish it
-        for name in [name for name, due in self._gone_runners.items() if due <= desk.now]:
+        for name in self._audited:
             del self._gone_runners[name]
             if name in state.runners:
                 hello = state.runners[name].hello

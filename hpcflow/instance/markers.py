@@ -49,6 +49,13 @@ class Finished(Line):
     purged: int | None = None  # the producer whose file has gone
 
 
+class Provisional(Line):
+    """A success that is being held back. It counts if the runner dies without another word on it."""
+
+    task: int
+    finished: Finished
+
+
 class Returned(Line):
     """Tasks that this runner will not start."""
 
@@ -117,7 +124,17 @@ class Leaving(Line):
 
 
 TaskMarker = (
-    Started | Finished | Output | Created | Watching | Blocked | Parked | Cancelling | Tolerating | Printed
+    Started
+    | Finished
+    | Provisional
+    | Output
+    | Created
+    | Watching
+    | Blocked
+    | Parked
+    | Cancelling
+    | Tolerating
+    | Printed
 )
 Marker = Hello | Claimed | Returned | Alive | Leaving | TaskMarker
 MARKERS: msgspec.json.Decoder[Marker] = msgspec.json.Decoder(Marker)

@@ -1,7 +1,7 @@
 """How head and runners keep within the instance's budget of file operations.
 
-Half the budget is the head's, and the runners share the rest. The *pace* is the number of seconds
-in which each runner may spend CYCLE operations: one parcel's worth, with the polling around it.
+The *pace* is the number of seconds that a parcel of short tasks should last, so that all runners
+together claim no more parcels than the budget pays for. It grows with the number of runners.
 """
 
 from __future__ import annotations
@@ -10,14 +10,26 @@ from hpcflow.site.shape import Shape
 
 READ = 2  # operations in opening a file or folder and reading it; writing costs the same
 PUBLISH = READ + 2  # a parcel is also renamed, and in the end removed
-CYCLE = 14
+CYCLE = 28  # the budget for one parcel: publishing and claiming it, and the polling around it
+
+# Shares of the budget. What is left over pays for starting, leaving and bursts of claims.
+HEAD_SHARE = 0.4
+PUBLISHING_SHARE = 0.25  # of the whole, and part of the head's
+RUNNERS_SHARE = 0.25
+
 QUICKEST = 0.002
 SLOWEST = 2.0
 SHORTEST_SPAN = 0.1
+SHORTEST_LEASE = 3.0
 
 
 def pace_for(runners: int, budget: int) -> float:
-    return CYCLE * max(runners, 1) / (budget / 2)
+    return CYCLE * max(runners, 1) / budget
+
+
+def runner_rate(pace: float) -> float:
+    """The operations a second that one runner may spend."""
+    return RUNNERS_SHARE * CYCLE / pace
 
 
 def parcel_span(pace: float, shape: Shape, per_runner: int) -> float:
@@ -25,14 +37,14 @@ def parcel_span(pace: float, shape: Shape, per_runner: int) -> float:
     return SHORTEST_SPAN if shape.local else max(SHORTEST_SPAN, pace * per_runner)
 
 
-def inbox_interval(pace: float) -> float:
-    """The longest that a runner goes without reading its inbox."""
-    return max(1.0, pace)
-
-
-def lease(pace: float) -> float:
+def lease(grace: float) -> float:
     """For how long after reading its inbox a runner may start tasks."""
-    return 3 * inbox_interval(pace)
+    return max(SHORTEST_LEASE, grace)
+
+
+def inbox_interval(pace: float, grace: float) -> float:
+    """The longest that a runner goes without reading its inbox."""
+    return max(SHORTEST_LEASE / 3, min(pace, lease(grace) / 2))
 
 
 def pause_after(silence: float) -> float:
@@ -49,6 +61,5 @@ class Allowance:
 
     def spend(self, operations: float, now: float) -> None:
         # A debt is bounded, or a burst of claims would leave a runner deaf and mute for minutes.
-        self.free_at = min(
-            max(self.free_at, now - 1) + operations / self.rate, now + max(1, CYCLE / self.rate / 2)
-        )
+        latest = now + max(1, 2 * READ / self.rate)
+        self.free_at = min(max(self.free_at, now - 1) + operations / self.rate, latest)

@@ -55,7 +55,7 @@ class Crew:
         parcel = PARCELS.decode(data)
         slot = self.room.take(label.cores, label.memory, label.gpus)
         # Libraries read their thread count and GPUs once, when they are imported.
-        character = (parcel.resources.cpus, slot.gpus)
+        character = (parcel.resources.cpus, slot.gpus, parcel.resources.surroundings)
         worker = next((spare for spare in reversed(self._spare) if spare.character == character), None)
         if worker:
             self._spare.remove(worker)

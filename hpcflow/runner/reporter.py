@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from hpcflow.graph.context import Outcome
 from hpcflow.instance.logs import LogWriter
-from hpcflow.instance.markers import Finished, Marker
+from hpcflow.instance.markers import Cancelling, Created, Finished, Marker, Output, Provisional, Tolerating
 from hpcflow.instance.pacing import Allowance
 
 LOST = Outcome("lost")
-LONG_TASK = 1.0
+BRIEF = 0.02  # seconds; a task that is over sooner has had no time to outlive a child
 
 
 class Reporter:
@@ -28,6 +28,7 @@ class Reporter:
         self._log = LogWriter(path)
         self._grace, self._allowance, self._bell = grace, allowance, bell
         self._held: deque[tuple[float, Marker]] = deque()
+        self._spoken: set[int] = set()  # tasks whose success means little without what is held
         self._due: list[Marker] = []
         self._unflushed = False
         self.written_at = 0.0
@@ -37,8 +38,13 @@ class Reporter:
         if type(marker) is Finished:
             if marker.outcome.reason not in ("ok", "lost", "cancelled") or marker.outcome.then:
                 delay = self._grace
-            elif marker.seconds > LONG_TASK:  # a program may answer SIGTERM by exiting with 0
-                delay = self._grace / 20
+            elif marker.outcome.reason == "ok":
+                # A script may exit with 0 after the signal has ended its child.
+                delay = min(self._grace / 20, marker.seconds / 10) if marker.seconds > BRIEF else 0
+                if (delay or self._held) and marker.task not in self._spoken:
+                    self._due.append(Provisional(marker.task, marker))
+        elif self._held and isinstance(marker, Output | Created | Tolerating | Cancelling):
+            self._spoken.add(marker.task)
         if delay or self._held:
             self._held.append((now + delay if delay else 0, marker))
         else:
@@ -61,6 +67,8 @@ class Reporter:
         """Write what is due, and return when to call again."""
         while self._held and self._held[0][0] <= now:
             self._due.append(self._held.popleft()[1])
+        if not self._held:
+            self._spoken.clear()
         if self._due:
             self._log.append(self._due)
             self._due, self._unflushed, self.written_at = [], True, now

@@ -43,11 +43,10 @@ class Runner:
             os.set_inheritable(pipe, False)
 
         self._pace = brief.pace
-        self._allowance = pacing.Allowance(NEVER if shape.local else pacing.CYCLE / brief.pace)
+        self._allowance = pacing.Allowance(NEVER if shape.local else pacing.runner_rate(brief.pace))
         self._inbox, self._inbox_offset, self._inbox_read_at = f"{layout.inboxes}/{name}", 0, -NEVER
-        os.close(
-            os.open(self._inbox, os.O_CREAT | os.O_WRONLY, 0o600)
-        )  # so that no host remembers "not found"
+        # Made here, so that this host never remembers it as "not found".
+        os.close(os.open(self._inbox, os.O_CREAT | os.O_WRONLY, 0o600))
         grace = SIGNAL_GRACE[shape.local]
         self.reporter = Reporter(
             f"{layout.runners}/{name}", grace, self._allowance, bell[1] if bell else None
@@ -84,6 +83,10 @@ class Runner:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
 
+    @property
+    def _inbox_interval(self) -> float:
+        return pacing.inbox_interval(self._pace, self.timing.grace)
+
     def run(self) -> None:
         self.reporter.write(self.now, urgent=True)
         try:
@@ -109,7 +112,7 @@ class Runner:
         due = crew.tick(now)
         if crew.freed:
             crew.freed, self._news_at, self._look_at = False, now, 0
-        inbox_at = self._inbox_read_at + pacing.inbox_interval(self._pace)
+        inbox_at = self._inbox_read_at + self._inbox_interval
         looking = now >= self._look_at
         if now >= inbox_at or (looking and (self._bell is not None or not crew.is_busy or crew.is_lending)):
             self._read_inbox()
@@ -125,7 +128,7 @@ class Runner:
             due,
             self.reporter.write(now),
             self._look_at,
-            self._inbox_read_at + pacing.inbox_interval(self._pace),
+            self._inbox_read_at + self._inbox_interval,
         )
         return (
             now
@@ -135,7 +138,7 @@ class Runner:
 
     def _plan_next_look(self) -> float:
         if self._bell is not None or not self.crew.room.cores:
-            self._look_at = self.now + pacing.inbox_interval(self._pace) if self.crew.room.cores else NEVER
+            self._look_at = self.now + self._inbox_interval if self.crew.room.cores else NEVER
         else:
             self._look_at = max(
                 self.now + pacing.pause_after(self.now - self._news_at), self._allowance.free_at
@@ -173,7 +176,7 @@ class Runner:
             with contextlib.suppress(ValueError):  # empty, or torn by a head that died
                 self._heed(MESSAGES.decode(line))
                 self._news_at, self._look_at = now, 0
-        crew.renew_lease(0 if self._aborted else now + pacing.lease(self._pace))
+        crew.renew_lease(0 if self._aborted else now + pacing.lease(self.timing.grace))
 
     def _heed(self, message: messages.Message) -> None:
         lanes = self.crew.lanes.values()
@@ -216,9 +219,8 @@ class Runner:
                     self.reporter.add_at_once(markers.Claimed(str(label)))
                     self.reporter.write(now)
                     self._pace = crew.start(label, data, self._fresh, now).pace
-                    self._allowance.rate = (
-                        self._allowance.rate if self.brief.shape.local else pacing.CYCLE / self._pace
-                    )
+                    if not self.brief.shape.local:
+                        self._allowance.rate = pacing.runner_rate(self._pace)
                     self._news_at = now
                 else:
                     misses += 1

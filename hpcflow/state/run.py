@@ -75,6 +75,7 @@ class RunState(Struct, dict=True):
     parcels: dict[str, Shipment] = field(default_factory=dict)
     watches: dict[int, Watch] = field(default_factory=dict)
     blocked: dict[int, markers.Blocked] = field(default_factory=dict)
+    provisional: dict[int, markers.Finished] = field(default_factory=dict)
     parked: set[int] = field(default_factory=set)
     arrays: dict[str, journal.Submitting] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)  # that have not ended
@@ -187,6 +188,9 @@ class RunState(Struct, dict=True):
                 self.pasts.setdefault(task, Past()).dirty = True
             self._withdrawn(journal.Withdrawn(name))
         if runner:
+            for task, finished in list(self.provisional.items()):
+                if self.held[task].runner == record.runner:
+                    self._finished(finished)
             for name in sorted(runner.parcels):
                 # Markers may be missing for any of them, but they ran in order.
                 first, *rest = self.parcels[name].tasks
@@ -262,6 +266,7 @@ class RunState(Struct, dict=True):
     def _let_go(self, task: int) -> None:
         parcel = self.held.pop(task)
         del parcel.tasks[task]
+        self.provisional.pop(task, None)
         if not parcel.tasks:
             del self.parcels[parcel.name]
             if parcel.runner:
@@ -283,6 +288,9 @@ class RunState(Struct, dict=True):
             past.anew = False
             if marker.checkpoint != past.checkpoint:  # it is getting somewhere
                 past.checkpoint, past.losses, past.timeouts = marker.checkpoint, 0, 0
+
+    def _provisional(self, marker: markers.Provisional) -> None:
+        self.provisional[marker.task] = marker.finished
 
     def _finished(self, marker: markers.Finished) -> None:
         task, outcome, graph = marker.task, marker.outcome, self.graph
@@ -450,6 +458,7 @@ _ON_RECORD: dict[type, _Handler] = {
 _ON_TASK_MARKER: dict[type, _Handler] = {
     markers.Started: RunState._started,
     markers.Finished: RunState._finished,
+    markers.Provisional: RunState._provisional,
     markers.Output: RunState._output,
     markers.Created: RunState._created,
     markers.Watching: RunState._watching,

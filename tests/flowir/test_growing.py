@@ -158,7 +158,7 @@ def test_a_failing_observer_is_retried_and_named(author):
           command: {interpreter: bash, arguments: "echo x >> runs; exit 4"}
           workflowAttributes: {repeatInterval: 5, repeatRetries: 6}
     """).submit()
-    assert "the last run of the observer stage0.Watch failed with exit code 4" in done.stdout
+    assert "the last run of the observer stage0.Watch failed with exit code 4" in done.stderr
     assert author.user.read("stages/stage0/Watch/runs") == "x\n" * 7
     kept = sorted(path.stem for path in author.user.instance.glob("stages/stage0/Watch/streams/*.stdout"))
     assert kept == ["2", "3", "4", "5", "6"]

@@ -107,11 +107,11 @@ def test_what_hooks_answer(author):
         ),
         files | {"hooks/shared.py": ""},
     )
-    stdout = author.submit().stdout
+    stderr = author.submit().stderr
     assert {name: runs(author, name) for name in answers} == {
         name: count for name, (_, count) in answers.items()
     }
-    assert "stage0.Raises was not restarted: hooks/Raises.py failed: ZeroDivisionError" in stdout
+    assert "stage0.Raises was not restarted: hooks/Raises.py failed: ZeroDivisionError" in stderr
     assert "line 6" in author.user.read("stages/stage0/Raises/restart-hook.log")
 
 
@@ -119,7 +119,7 @@ def test_a_hook_that_hangs_is_ended(author):
     author.user.env["HPCFLOW_HOOK_TIMEOUT"] = "0.5s"
     hook = "import time\ndef Restart(**_):\n    time.sleep(1000)"
     author.write(workflow(component("A", "true", restartHookOn=["Success"])), {"hooks/restart.py": hook})
-    assert "did not return within 0.5s" in author.submit().stdout
+    assert "did not return within 0.5s" in author.submit().stderr
 
 
 def test_the_status_hook_ends_a_stage(author):

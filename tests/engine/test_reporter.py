@@ -1,0 +1,43 @@
+"""Which outcomes count when a job is signalled, or killed outright, just after a task has ended."""
+
+import pytest
+
+from hpcflow.graph.context import Outcome
+from hpcflow.graph.model import Group
+from hpcflow.instance import journal, markers
+from hpcflow.instance.logs import read_lines
+from hpcflow.instance.pacing import Allowance
+from hpcflow.runner.reporter import Reporter
+from hpcflow.state.run import RunState
+from hpcflow.state.tasks import DONE, FAILED, READY, SKIPPED
+
+
+@pytest.mark.parametrize(
+    ("outcome", "then", "state"),
+    [
+        (Outcome(), "lives", DONE),
+        (Outcome(), "signalled", READY),
+        (Outcome(), "killed", DONE),
+        (Outcome("error", 1), "lives", FAILED),
+        (Outcome("error", 1), "signalled", READY),
+        (Outcome("error", 1), "killed", READY),
+        (Outcome("error", 1, then="skip"), "lives", SKIPPED),
+        (Outcome("error", 1, then="skip"), "signalled", READY),
+    ],
+)
+def test_an_outcome_counts_only_if_no_signal_follows_it(tmp_path, outcome, then, state):
+    reporter = Reporter(str(tmp_path / "log"), 1, Allowance(1000), None)
+    reporter.add(markers.Hello("token", 0, "1", "host", 0), 0)
+    reporter.add(markers.Claimed("parcel"), 0)
+    reporter.add(markers.Finished(0, 0, 0.5, outcome), 10)
+    reporter.write(10.01)
+    if then == "signalled":
+        reporter.disown()
+    if then != "killed":
+        reporter.write(12)
+    run = RunState()
+    run.apply(journal.Defined([Group("task", "")]))
+    run.apply(journal.Published("parcel", [0]))
+    run.apply(journal.Heard("runner", 0, read_lines(str(tmp_path / "log"), 0, markers.MARKERS)[0]))
+    run.apply(journal.RunnerLost("runner"))
+    assert run.graph.state_of(0) == state
