@@ -10,6 +10,7 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	tools/install-system-packages
+	tools/install-test-software $(VENV)
 	"$(BIN)/pytest" -n 4 --dist worksteal
 
 check: $(VENV)/.installed-dev

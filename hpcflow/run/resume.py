@@ -21,7 +21,7 @@ from hpcflow.processes import host_of, is_alive
 from hpcflow.run.options import RunOptions
 from hpcflow.run.session import HeadAlive, Mode, Session
 from hpcflow.run.sources import edited_sources, note_sources
-from hpcflow.run.workflows import check_workflow
+from hpcflow.run.workflows import check_workflow, fetch_images
 from hpcflow.site.loading import choose_site
 from hpcflow.state.loading import load_state
 from hpcflow.state.run import RunState
@@ -141,11 +141,12 @@ def _update(session: Session, extra: Request, settings: Settings, dry_run: bool)
     layout, manifest = session.layout, session.manifest
     request = _merged(manifest.request, extra)
     workflow = open_front_end(manifest.front_end).load(request)
-    check_workflow(workflow, settings.site)
+    check_workflow(workflow, settings.site, request.cwd)
     for warning in workflow.warnings:
         say(f"warning: {warning}")
     if dry_run:
         return Defined(list(workflow.fingerprinted(layout.root)))
+    fetch_images(workflow.outline(), settings.site, layout, request.cwd)
     groups = workflow.install(layout.root)
     session.manifest = replace(manifest, request=request)
     note_sources(layout, workflow)

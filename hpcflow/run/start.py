@@ -13,7 +13,7 @@ from hpcflow.instance.manifest import Manifest
 from hpcflow.run.options import RunOptions
 from hpcflow.run.session import Session, explaining_a_full_disk
 from hpcflow.run.sources import note_sources
-from hpcflow.run.workflows import check_workflow
+from hpcflow.run.workflows import check_workflow, fetch_images
 from hpcflow.site.loading import choose_site
 from hpcflow.views.console import say
 
@@ -23,7 +23,7 @@ def submit(front_end: str, request: Request, options: RunOptions) -> int:
     workflow = open_front_end(front_end).load(request)
     with contextlib.closing(open_backend(choose_site(options.site, options.backend))) as backend:
         site = backend.survey()
-    check_workflow(workflow, site)
+    check_workflow(workflow, site, request.cwd)
     for warning in workflow.warnings:
         say(f"warning: {warning}")
     settings = Settings(
@@ -47,6 +47,7 @@ def submit(front_end: str, request: Request, options: RunOptions) -> int:
     try:
         with explaining_a_full_disk("submit again"):
             groups = workflow.install(layout.root)
+            fetch_images(groups, site, layout, request.cwd)
             note_sources(layout, workflow)
             instances.write_environment(layout, os.environ)
             instances.write_manifest(layout, manifest)

@@ -10,6 +10,8 @@ import signal
 import time
 from typing import Literal
 
+import msgspec
+
 from hpcflow.backend import BELL, JOB_END, JOB_ID, JOB_INDEX, NODE
 from hpcflow.instance import markers, messages, pacing
 from hpcflow.instance.layout import Layout
@@ -173,7 +175,7 @@ class Runner:
         data = read_whole_lines(self._inbox, self._inbox_offset)
         self._inbox_offset += len(data)
         for line in data.split(b"\n"):
-            with contextlib.suppress(ValueError):  # empty, or torn by a head that died
+            with contextlib.suppress(msgspec.DecodeError):  # empty, or torn by a head that died
                 self._heed(MESSAGES.decode(line))
                 self._news_at, self._look_at = now, 0
         crew.renew_lease(0 if self._aborted else now + pacing.lease(self.timing.grace))

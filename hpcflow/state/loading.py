@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from hpcflow.instance.epochs import journal_path, list_heads, read_began
 from hpcflow.instance.files import write_whole
@@ -33,11 +33,11 @@ START = Position(0, 0)
 class _Snapshot(Struct):
     version: int
     position: Position
-    state: Raw
+    state: RunState
 
 
 def save_snapshot(layout: Layout, state: RunState, position: Position) -> int:
-    data = msgspec.json.encode(_Snapshot(SNAPSHOT_VERSION, position, Raw(msgspec.json.encode(state))))
+    data = msgspec.json.encode(_Snapshot(SNAPSHOT_VERSION, position, state))
     write_whole(layout.snapshot, [data], 0o600)
     return len(data)
 
@@ -72,7 +72,7 @@ def load_state(layout: Layout) -> tuple[RunState, Position]:
         epoch, size = snapshot.position
         counts = min(journals(layout).get(epoch, -1), os.path.getsize(journal_path(layout, epoch)))
         if snapshot.version == SNAPSHOT_VERSION and size <= counts:
-            state, position = msgspec.json.decode(snapshot.state, type=RunState), snapshot.position
+            state, position = snapshot.state, snapshot.position
     for records, position in read_journal(layout, position):  # noqa: B007, B020
         for record in records:
             state.apply(record)
