@@ -17,7 +17,14 @@ def user(tmp_path):
     user.clean_up()
 
 
-@pytest.fixture(params=["fork", "slurm"])
+def pytest_generate_tests(metafunc):
+    """Dask takes a second to start, so it joins only for the backends' contract."""
+    if "anywhere" in metafunc.fixturenames:
+        is_contract = metafunc.definition.path.parent.name == "engine"
+        metafunc.parametrize("anywhere", ["fork", "slurm", *["dask"] * is_contract], indirect=True)
+
+
+@pytest.fixture
 def anywhere(request, user):
     """A user of each backend in turn."""
     user.options = ["--backend", request.param]

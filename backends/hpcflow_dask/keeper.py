@@ -86,7 +86,7 @@ class Keeper:
                             job.end()
                         elif not pending_only and job.future and job.cancelled_at is None:
                             job.cancelled_at = time.monotonic()
-                            job.future.release()
+                            job.future.release()  # type: ignore[no-untyped-call]
                 case Finish():
                     self._finishing = True
 
@@ -136,7 +136,7 @@ class Keeper:
             names=(JOB_END, NODE),
         )
         # Tied to one worker, Dask cannot run it again elsewhere: retries are the head's.
-        job.future = self.client.submit(partial(task.run_job, errand), key=job.id, workers=[job.worker])  # type: ignore[no-untyped-call]
+        job.future = self.client.submit(partial(task.run_job, errand), key=job.id, workers=[job.worker])
 
     def _hear(self, event: tuple[float, Any]) -> None:
         job_id, ended, fault = event[1]
