@@ -11,7 +11,7 @@ from hpcflow.views.console import show
 @click.command(epilog="Example: hpcflow completion bash >> ~/.bashrc")
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
-    """Print the script that lets a shell complete commands and task names."""
+    """Print a shell's script for completing commands and tasks."""
     completer = get_completion_class(shell)
     assert completer
     root = click.get_current_context().find_root().command

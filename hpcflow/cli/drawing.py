@@ -75,7 +75,7 @@ def graph(request: Request, output: str) -> None:
     "-o", "--output", default="", metavar="FILE", type=click.Path(), help="Default: NAME-report.html."
 )
 def report(instance: str | None, output: str) -> None:
-    """Write one HTML page of a run's results, timeline, failures and cost."""
+    """Write a page of a run's results, failures, timeline and cost."""
     from hpcflow.views.pages.report import render_report
 
     _check_ending(output, ".html", ".htm")

@@ -68,12 +68,13 @@ class ProgressDisplay:
     def heard(self, markers: list[Marker]) -> None:
         """Relay what steps print, and say when the first few start and end."""
         for marker in markers:
+            if self._events_left and isinstance(marker, Started | Printed | Finished):
+                self._report(marker)
             if type(marker) is Printed:
                 self._relay(marker)
-            elif self._events_left and (type(marker) is Started or type(marker) is Finished):
-                self._report(marker)
 
-    def _report(self, marker: Started | Finished) -> None:
+    def _report(self, marker: Started | Printed | Finished) -> None:
+        """A task's first sign is its start, since a quick one sends no `Started`."""
         graph, task = self._state.graph, marker.task
         group = graph.node_of(task).group
         if group.hidden or not group.relays:

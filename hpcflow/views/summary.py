@@ -110,7 +110,7 @@ class Summariser:
     def _name_of(self, node: Node) -> str:
         fold = self._folds.by_number[node.number]
         if fold not in self._names:
-            self._names[fold] = fold.name if fold.nodes else node.group.name
+            self._names[fold] = fold.title if fold.nodes else node.group.name
         return self._names[fold]
 
 

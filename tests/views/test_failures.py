@@ -21,12 +21,14 @@ def test_a_child_comes_before_the_parent_that_it_failed(user):
     user.write(
         "nested.py",
         """
+        import sys
         from hpcflow import Automation, Output, Step
 
         class Child(Step):
             value = Output(int)
 
             def execute(self):
+                print("its own words", file=sys.stderr)
                 raise KeyError("the cause")
 
         class Main(Step):
@@ -38,7 +40,7 @@ def test_a_child_comes_before_the_parent_that_it_failed(user):
         """,
     )
     text = user.submit("nested.py", expect=1).stderr
-    assert text.index("main.child started") < text.index("main.child failed (")
+    assert text.index("main.child started") < text.index("its own words") < text.index("main.child failed (")
     assert text.index("error: main.child failed") < text.index("error: main failed")
 
 

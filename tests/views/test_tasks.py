@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from support import wait_until
+from support import REPOSITORY, wait_until
 
 
 def names(user, *args):
@@ -134,3 +134,33 @@ def test_logs_are_followed_until_the_task_ends(gated):
 )
 def test_a_mistake_gets_its_fix(sums, args, message):
     assert message in sums.hpcflow(*args, expect=2).stderr
+
+
+def test_a_task_that_ran_again_shows_both_attempts(user):
+    user.submit(REPOSITORY / "examples" / "collatz" / "workflow.py")
+    user.hpcflow("resume", "--rerun", "sequence-004")
+    assert re.findall(r"^(\d) .* done$", user.hpcflow("view", "sequence-004").stdout, re.M) == ["1", "2"]
+    assert user.tasks()["sequence-004"]["attempts"] == 2
+    assert "sequence-004: done" in (user.folder / user.hpcflow("report").stdout.strip()).read_text()
+
+
+def test_an_output_too_large_for_a_marker_is_listed_whole(user):
+    user.write(
+        "workflow.py",
+        """
+        import hpcflow.branching as tb
+
+        @tb.workflow
+        class Main:
+            @tb.define
+            def numbers(self):
+                return list(range(20_000))
+
+        def workflow(runner):
+            runner.run_workflow(Main())
+        """,
+    )
+    user.submit("workflow.py")
+    assert user.tasks()["numbers"]["output"] == list(range(20_000))
+    assert "19999]" in user.hpcflow("view", "numbers").stdout
+    assert len(user.hpcflow("ls").stdout) < 400

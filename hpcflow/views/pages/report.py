@@ -67,7 +67,9 @@ def _tiles(run: Run, stints: Sequence[Stint]) -> Iterator[Markup]:
     end = state.ended.at if state.ended else max((stint.end for stint in stints), default=state.began)
     waits = sorted(stint.start - stint.submitted for stint in paid)
     allocated, used = sum(stint.allocated for stint in paid), sum(stint.used for stint in paid)
-    states = ", ".join(f"{count:,} {label}" for label, count in by_label(run.graph.counts).items())
+    states = ", ".join(
+        f"{count:,}\N{NO-BREAK SPACE}{label}" for label, count in by_label(run.graph.counts).items()
+    )
     queued = f"median wait {format_time(waits[len(waits) // 2])}" if waits else ""
     yield tile("Tasks", f"{sum(run.graph.counts):,}", states)
     yield tile("Time", format_time(max(0, end - state.began)), "start to end" if state.ended else "so far")
@@ -153,7 +155,7 @@ def _usage_cells(usage: Usage | None) -> list[str]:
     advice = [
         f"cpus: {usage.next_cpus}" * bool(usage.next_cpus),
         f"memory: {format_size(usage.next_memory)}" * bool(usage.next_memory),
-        f"time: {format_time(usage.next_seconds)}",
+        f"time: {format_time(usage.next_seconds)}" * bool(usage.next_seconds),
     ]
     return [
         *(format_size(size) if size else NOTHING for size in (usage.asked.memory_bytes, usage.memory)),

@@ -37,10 +37,12 @@ def usage_of(run: Run, history: History, fold: Fold) -> Usage | None:
     seconds: list[float] = []
     memory = short_memory = 0
     cores = short_seconds = 0.0
+    waits = False  # for others, so that its time says nothing of the next run's
     for node in fold.nodes:
         for task in run.graph.tasks_of(node):
             attempts, past = history.attempts.get(task), state.pasts.get(task)
             last = attempts[-1].finished if attempts else None
+            waits = waits or any(attempt.waited for attempt in attempts or ())
             if last and last.outcome.reason == "ok":
                 seconds.append(last.seconds)
                 memory = max(memory, last.memory)
@@ -65,7 +67,7 @@ def usage_of(run: Run, history: History, fold: Fold) -> Usage | None:
         longest,
         cores,
         round_memory(max(memory * MEMORY_MARGIN, short_memory * AFTER_RUNNING_OUT)),
-        round_time(max(longest * TIME_MARGIN, short_seconds * AFTER_RUNNING_OUT)),
+        0 if waits else round_time(max(longest * TIME_MARGIN, short_seconds * AFTER_RUNNING_OUT)),
         math.ceil(cores) if cores and math.ceil(cores) <= asked.cpus / 2 else 0,
     )
 
