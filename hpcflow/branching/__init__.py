@@ -15,18 +15,20 @@ from hpcflow.branching.members import (
 from hpcflow.branching.nodes import Node, node
 from hpcflow.branching.references import Phi
 from hpcflow.branching.roots import Runner
-from hpcflow.branching.running import checkpoint
+from hpcflow.branching.running import checkpoint, comm
 from hpcflow.branching.workflows import workflow
-from hpcflow.graph.resources import Resources
+from hpcflow.graph.resources import Resources, Software
 
 __all__ = [
     "Node",
     "Phi",
     "Resources",
     "Runner",
+    "Software",
     "_if",
     "branch",
     "checkpoint",
+    "comm",
     "define",
     "dynamical_workflow_generator",
     "dynamical_workflow_generator_task",

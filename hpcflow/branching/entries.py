@@ -50,6 +50,8 @@ def _entry(run: Callable[[Context, Call], None]) -> Callable[[Context], Outcome 
 @_entry
 def call(ctx: Context, spec: Call) -> None:
     result = _invoke(ctx, spec, as_generator=False)
+    if ctx.rank:
+        return
     ctx.output(RETURN, _packed(ctx, result))
     if spec.choice:
         ctx.output(BRANCH, _decision(result, *unpack(ctx.root, spec.choice)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hpcflow.branching.mistakes import Mistake, caller
 
@@ -21,3 +21,10 @@ def checkpoint() -> Path:
     if current is None:
         raise Mistake("tb.checkpoint() belongs in a task's function.", "", caller())
     return Path(current.checkpoint())
+
+
+def comm() -> Any:
+    """mpi4py's communicator of the task's ranks. The result of rank 0 counts."""
+    if current is None:
+        raise Mistake("tb.comm() belongs in a task's function.", "", caller())
+    return current.communicator()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -62,6 +62,12 @@ class Context(Protocol):
     # The values that it needs or has waited for, and all that those hold promises of.
     values: Mapping[Key, Delivered]
 
+    # An entry with ranks runs on each. Only on rank 0 can it wait, and only there do its outputs count.
+    rank: int
+
+    def communicator(self) -> Any:
+        """mpi4py's communicator of the task's ranks."""
+
     def enter(self) -> None:
         """Make the task's folder and change into it. Until then the working directory is unspecified."""
 
@@ -69,7 +75,7 @@ class Context(Protocol):
         """Make a folder that survives the task's attempts. Programs find its path in $HPCFLOW_CHECKPOINT."""
 
     def environment_for(self, env: Mapping[str, str]) -> dict[str, str]:
-        """`env` as `run` passes it on: with the variables of the job, the slot and the task."""
+        """`env` as `run` passes it on: with the variables of the job, the slot, the software and the task."""
 
     def run(self, argv: Sequence[str], env: Mapping[str, str], launches: bool = False) -> Outcome:
         """Run a program in the task's folder, with its ranks, image and limits, and no shell.

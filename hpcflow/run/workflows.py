@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 
 from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.graph.front_end import Request, Workflow
-from hpcflow.graph.resources import Resources
+from hpcflow.graph.model import Group
+from hpcflow.instance.layout import Layout
 from hpcflow.site.model import Site
 from hpcflow.site.placement import place, tailor
 
@@ -28,24 +30,39 @@ def front_end_for(request: Request) -> str:
         )
 
 
-def check_workflow(workflow: Workflow, site: Site) -> None:
+def check_workflow(workflow: Workflow, site: Site, folder: str) -> None:
     """Refuse, all at once, what is missing and what can never run at this site."""
+    # One group for each kind of task, so that each problem is told once.
+    kinds = {
+        (tailor(site, g.name, g.resources), g.spawns): g for g in reversed(workflow.outline()) if not g.hidden
+    }
+    queues = (*site.partitions.values(), *site.profiles.values())
+    set_up = bool(site.setup or any(queue.setup for queue in queues))  # and so may have another PATH
     problems: list[Problem] = []
     try:
-        workflow.check()
+        workflow.check(programs=not (set_up or any(resources.surroundings for resources, _ in kinds)))
     except InputError as error:
         problems += error.problems
-    seen: set[Resources] = set()
-    for group in workflow.outline():
-        resources = tailor(site, group.name, group.resources)
-        if resources not in seen and not resources.local and site.backend != "fork":
-            seen.add(resources)
-            try:
+    for (resources, spawns), group in reversed(kinds.items()):
+        try:
+            if not resources.local and site.backend != "fork":
                 place(site, resources)
-            except InputError as error:
-                problems += (
-                    Problem(f"{group.name}: {p.cause}", p.fix, group.origin or p.where)
-                    for p in error.problems
-                )
+            if resources.surroundings or resources.ranks > 1:
+                from hpcflow.runner.launching.checks import check_launch
+
+                check_launch(site, resources, spawns, folder, not (set_up or resources.software))
+        except InputError as error:
+            problems += (
+                Problem(f"{group.name}: {p.cause}", p.fix, group.origin or p.where) for p in error.problems
+            )
     if problems:
         raise InputError(*problems)
+
+
+def fetch_images(groups: Iterable[Group], site: Site, layout: Layout, folder: str) -> None:
+    for image in {tailor(site, group.name, group.resources).image for group in groups if not group.hidden} - {
+        ""
+    }:
+        from hpcflow.run.images import fetch_image
+
+        fetch_image(site, image, layout, folder)

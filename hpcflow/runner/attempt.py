@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import os
 import resource
+import signal
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from hpcflow.errors import HpcflowError
 from hpcflow.graph.context import Context, Outcome
@@ -18,8 +21,11 @@ from hpcflow.instance.files import DISK_FULL, await_file
 from hpcflow.instance.messages import Item
 from hpcflow.runner.exits import disk_is_full
 from hpcflow.runner.folders import checkpoint_stamp, set_aside, size_of
-from hpcflow.runner.shift import Shift, Unjudged
+from hpcflow.runner.shift import Shift, Unjudged, outliving
 from hpcflow.runner.wire import Pause, Wake
+
+if TYPE_CHECKING:
+    from resource import struct_rusage
 
 MAX_ERROR = 16_000
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -34,7 +40,17 @@ def find_entry(name: str) -> Entry:
     return entry
 
 
+def call_entry(ctx: Context) -> Outcome | None:
+    entry = find_entry(ctx.group.entry)
+    if ctx.group.spawns or not ctx.resources.signal:
+        return entry(ctx)
+    with outliving(signal.SIGTERM):  # of the whole job; the runner then sends the task's own signal
+        return entry(ctx)
+
+
 class Attempt:
+    rank = 0
+
     def __init__(self, shift: Shift, group: Group, item: Item) -> None:
         self._shift, self._link, self._item, self._task = shift, shift.link, item, item.task
         self.group, self.resources, self.root = group, shift.resources, shift.layout.root
@@ -75,11 +91,11 @@ class Attempt:
             if item.dirty:
                 self._clear_the_way()
             purged = self._await_products() if item.products else None
-            outcome = purged[1] if purged else find_entry(group.entry)(self) or markers.SUCCESS
+            outcome = purged[1] if purged else self._call() or markers.SUCCESS
         except Unjudged as stop:
             outcome = stop.outcome
         except BaseException as error:
-            outcome = _outcome_of_error(error)
+            outcome = outcome_of_error(error)
         if os.getpid() != link.pid:  # the task forked, and its child has come back here
             os._exit(0)
         seconds = time.monotonic() - began
@@ -102,6 +118,14 @@ class Attempt:
         link.await_printed()
         link.outbox.append(finished)
         return self._outputs if succeeded else None
+
+    def _call(self) -> Outcome | None:
+        return call_entry(self)
+
+    def _account(self, usage: struct_rusage | None) -> None:
+        if usage:
+            self._cpu += usage.ru_utime + usage.ru_stime
+            self._memory = max(self._memory, usage.ru_maxrss * RSS_UNIT)
 
     @property
     def _checkpoint(self) -> str:
@@ -127,6 +151,11 @@ class Attempt:
 
     # The Context
 
+    def communicator(self) -> Any:
+        from hpcflow.runner.launching.world import lone_communicator
+
+        return lone_communicator()
+
     def enter(self) -> None:
         if not self._entered:
             try:
@@ -150,9 +179,7 @@ class Attempt:
     def run(self, argv: Sequence[str], env: Mapping[str, str], launches: bool = False) -> Outcome:
         self.enter()
         outcome, usage = self._shift.run(argv, self.environment_for(env))
-        if usage:
-            self._cpu += usage.ru_utime + usage.ru_stime
-            self._memory = max(self._memory, usage.ru_maxrss * RSS_UNIT)
+        self._account(usage)
         return outcome
 
     def output(self, name: str, value: Value) -> None:
@@ -200,7 +227,7 @@ class Attempt:
         self._link.send(markers.Tolerating(self._task, list(names)))
 
 
-def _outcome_of_error(error: BaseException) -> Outcome:
+def outcome_of_error(error: BaseException) -> Outcome:
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         return Outcome("disk")
     if isinstance(error, MemoryError):
@@ -212,3 +239,12 @@ def _outcome_of_error(error: BaseException) -> Outcome:
 
         text = "".join(traceback.format_exception(error))
     return Outcome("setup", error=text.encode(errors="backslashreplace").decode())
+
+
+def left_something_running() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return _thread._count() > 0
+    return True

@@ -19,14 +19,19 @@ from hpcflow.runner.exits import OomCounter
 from hpcflow.runner.wire import ORDERS, Board, Order, Report
 
 
-class Setting(NamedTuple):
+class Setting:
     """What holds for the whole job."""
 
-    layout: Layout
-    brief: Brief
-    job_end: float  # by the monotonic clock
-    open_files: tuple[int, int]  # the limit that the job started with
-    oom: OomCounter
+    def __init__(
+        self, layout: Layout, brief: Brief, job_end: float, open_files: tuple[int, int], oom: OomCounter
+    ) -> None:
+        self.layout, self.brief, self.oom = layout, brief, oom
+        self.job_end = job_end  # by the monotonic clock
+        self.open_files = open_files  # the limit that the job started with
+        # A file in memory, where workers leave for each other what is slow to find out.
+        self.shelf: int | None = None
+        with contextlib.suppress(AttributeError, OSError):
+            self.shelf = os.memfd_create("hpcflow")
 
 
 class Ends(NamedTuple):

@@ -7,8 +7,8 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from hpcflow.graph.context import STDERR, STDOUT, Outcome
 from hpcflow.graph.resources import Resources
@@ -27,6 +27,7 @@ _STREAMS = [
     for number, name in ((1, STDOUT), (2, STDERR))
 ]
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+Streams = Sequence[tuple[Any, ...]]  # file actions of posix_spawn
 
 
 class Unjudged(BaseException):
@@ -53,38 +54,49 @@ class Shift:
         self._of_job = {name: value for name, value in self.environ.items() if name.startswith(_JOB_PREFIXES)}
         self._programs: dict[tuple[str, str], str] = {}
         self._catching = False
+        self.is_plain = not resources.surroundings and resources.ranks == 1
         link.setting.oom.has_struck()
 
     def environment_for(self, env: Mapping[str, str]) -> dict[str, str]:
         return {**self._defaults, **env, **self._of_job}
 
-    def run(self, argv: Sequence[str], env: dict[str, str]) -> tuple[Outcome, struct_rusage | None]:
+    def run(
+        self, argv: Sequence[str], env: dict[str, str], streams: Streams = _STREAMS
+    ) -> tuple[Outcome, struct_rusage | None]:
         """Run a program in the current folder, and end whatever it leaves behind."""
-        link, board = self.link, self.link.board
-        if board.verdict != "ok":
-            return Outcome(board.verdict), None
+        began = time.monotonic()
+        pid = self.start(argv, env, streams)
+        if isinstance(pid, Outcome):
+            return pid, None
+        self.attend(pid)
+        _, status, usage = os.wait4(pid, 0)
+        end_group(pid)
+        self.attend(0)
+        return self.judge(outcome_of(status), time.monotonic() - began), usage
+
+    def start(self, argv: Sequence[str], env: dict[str, str], streams: Streams) -> int | Outcome:
+        """The id of a new process that leads its own group, or why there is none."""
+        if self.link.board.verdict != "ok":
+            return Outcome(self.link.board.verdict)
+        try:
+            return self._spawn(argv, env, streams)
+        except (OSError, ValueError) as error:
+            return _cannot_start(argv[0], error)
+
+    def attend(self, pid: int) -> None:
+        """Make a process the one that the runner's signals are for. Zero for none."""
+        link = self.link
         if not self._catching:
             # The worker outlives a signal to the job, so that the program can use its grace period.
             signal.signal(signal.SIGTERM, self._on_sigterm)
             self._catching = True
-        began = time.monotonic()
-        try:
-            pid = self._spawn(argv, env)
-        except (OSError, ValueError) as error:
-            return _cannot_start(argv[0], error), None
-        board.command = pid
-        with contextlib.suppress(ProcessLookupError):
-            link.tie_to_runner(pid)
-        _, status, usage = os.wait4(pid, 0)
+        link.board.command = pid
         try:  # noqa: SIM105
-            os.killpg(pid, signal.SIGKILL)
-        except (ProcessLookupError, PermissionError):
+            link.tie_to_runner(pid or link.pid)
+        except ProcessLookupError:
             pass
-        board.command = 0
-        link.tie_to_runner(link.pid)
-        return self._judge(outcome_of(status), time.monotonic() - began), usage
 
-    def _judge(self, outcome: Outcome, seconds: float) -> Outcome:
+    def judge(self, outcome: Outcome, seconds: float) -> Outcome:
         link = self.link
         if link.signalled:
             link.signalled = False
@@ -108,7 +120,7 @@ class Shift:
             signal.signal(number, signal.SIG_DFL)
             os.kill(self.link.pid, number)
 
-    def _spawn(self, argv: Sequence[str], env: dict[str, str]) -> int:
+    def _spawn(self, argv: Sequence[str], env: dict[str, str], streams: Streams) -> int:
         program = (
             argv[0]
             if "/" in argv[0]
@@ -116,12 +128,12 @@ class Shift:
         )
         try:
             return os.posix_spawn(
-                program, list(argv), env, file_actions=_STREAMS, setpgroup=0, setsigdef=_IGNORED_BY_PYTHON
+                program, list(argv), env, file_actions=streams, setpgroup=0, setsigdef=_IGNORED_BY_PYTHON
             )
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            return self._spawn(["/bin/sh", program, *argv[1:]], env)  # a script with no #! line
+            return self._spawn(["/bin/sh", program, *argv[1:]], env, streams)  # a script with no #! line
 
     def _find(self, name: str, path: str) -> str:
         if (name, path) not in self._programs:
@@ -133,6 +145,23 @@ class Shift:
                 raise FileNotFoundError(errno.ENOENT, "it is not on the task's PATH")
             self._programs[name, path] = found
         return self._programs[name, path]
+
+
+def end_group(pid: int) -> None:
+    try:  # noqa: SIM105
+        os.killpg(pid, signal.SIGKILL)
+    except (ProcessLookupError, PermissionError):
+        pass
+
+
+@contextlib.contextmanager
+def outliving(number: int) -> Iterator[None]:
+    """Let a signal pass. Unlike SIG_IGN, this is not inherited by programs."""
+    before = signal.signal(number, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
 
 
 def _cannot_start(program: str, error: OSError | ValueError) -> Outcome:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import _thread
-import os
 import time
 from typing import NoReturn
 
 from hpcflow.graph.values import Delivered, Key
 from hpcflow.instance.markers import Returned
 from hpcflow.instance.messages import PARCELS
-from hpcflow.runner.attempt import Attempt
+from hpcflow.runner.attempt import Attempt, left_something_running
 from hpcflow.runner.link import Link
 from hpcflow.runner.shift import Shift
 from hpcflow.runner.wire import Idle, Run
@@ -26,6 +24,11 @@ def serve(link: Link) -> NoReturn:
 def _run(link: Link, order: Run) -> None:
     parcel = PARCELS.decode(order.parcel)
     shift = Shift(link, parcel.resources, order.slot)
+    kind = Attempt
+    if not shift.is_plain:
+        from hpcflow.runner.launching.attempt import LaunchedAttempt
+
+        kind = LaunchedAttempt
     seconds, job_end = parcel.resources.seconds, link.setting.job_end
     carried: dict[Key, Delivered] | None = {}  # the last task's outputs, if it succeeded
     spoilt = False
@@ -34,20 +37,13 @@ def _run(link: Link, order: Run) -> None:
         too_late = seconds and now + seconds > job_end and (place or not order.fresh)
         if spoilt or too_late or now > link.board.lease or not link.take_token():
             break
-        attempt = Attempt(shift, parcel.groups[item.group], item)
+        group = parcel.groups[item.group]
+        # A site's rule for "*" is not meant for machinery.
+        attempt = (Attempt if group.hidden else kind)(shift, group, item)
         if item.chained and not (carried is not None and attempt.take_over(carried)):
             link.outbox.append(Returned([item.task]))
             carried = None
             continue
         carried = attempt.perform()
-        spoilt = not attempt.group.spawns and _left_something_running()
+        spoilt = not group.spawns and type(attempt) is Attempt and left_something_running()
     link.send(Idle(spoilt))
-
-
-def _left_something_running() -> bool:
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        return _thread._count() > 0
-    return True

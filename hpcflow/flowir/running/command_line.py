@@ -93,9 +93,13 @@ def argv_of(program: str | None, arguments: str, data: Sequence[Datum]) -> list[
     return line.argv() if line.plain and program else _shell(line.script())
 
 
-def launching_shell(program: str, arguments: str, data: Sequence[Datum]) -> list[str]:
+def launching_shell(program: str, arguments: str, data: Sequence[Datum], image: str) -> list[str]:
     """A shell that puts its own arguments, an MPI launcher, before the program alone."""
     launcher = "" if os.path.basename(program) in _LAUNCHERS else '"$@" '
+    if image and not launcher:
+        raise HpcflowError(
+            f"{program} must run outside the image.\nRemove it: numberProcesses starts the ranks."
+        )
     argv = _shell(_line(f"{launcher}{quoted(program)} ", arguments, data).script())
     return [*argv, "sh"] if argv[1] == "-c" else argv
 

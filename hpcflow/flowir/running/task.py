@@ -60,14 +60,15 @@ def _execute(ctx: Context, inputs: Inputs, staged: list[Reference]) -> Outcome:
     if not command.executable and is_shell_word(executable):
         arguments = render(command.arguments, inputs.counters)
     else:
-        program = _program(command, executable, env, root, in_image=bool(ctx.resources.image))
+        seen = ctx.environment_for(env) if ctx.resources.software else env
+        program = _program(command, executable, seen, root, in_image=bool(ctx.resources.image))
     inputs.stage(staged)
     arguments, data = inputs.with_holes(arguments) if inputs.references else (arguments, [])
     if command.expands:
         seen = ctx.environment_for(env) if "$" in arguments or "`" in arguments else env
         arguments, data = command_line.expand(arguments, data, seen, root)
     if program and ctx.resources.ranks > 1:
-        argv, launches = command_line.launching_shell(program, arguments, data), True
+        argv, launches = command_line.launching_shell(program, arguments, data, ctx.resources.image), True
     else:
         argv, launches = command_line.argv_of(program, arguments, data), False
     if data:
@@ -82,10 +83,10 @@ def _execute(ctx: Context, inputs: Inputs, staged: list[Reference]) -> Outcome:
 
 def _program(command: Command, executable: str, env: Mapping[str, str], root: str, *, in_image: bool) -> str:
     name = expand(executable, env) if "$" in executable else executable
+    if in_image and (name.startswith("/") or "/" not in name):
+        return name  # the host's links and PATH say nothing of the image's
     if "/" in name:
         path = os.path.join(root, name)
-    elif in_image:
-        return name
     else:  # by its path, so that a shell does not take its own `echo` or `test` instead
         found = (
             path for path in candidates(name, env, root) if os.access(path, os.X_OK) and os.path.isfile(path)
