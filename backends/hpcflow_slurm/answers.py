@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pwd
 import re
 
 Record = dict[str, str]
 
 
 def questions() -> str:
-    return f"show config\nshow partition\nshow node\nshow assoc_mgr users={os.getuid()} flags=assoc,qos\n"
+    questions = "show config\nshow partition\nshow node\n"
+    with contextlib.suppress(KeyError):  # a user with no name has no accounts either
+        questions += f"show assoc_mgr users={pwd.getpwuid(os.getuid()).pw_name} flags=assoc,qos\n"
+    return questions
 
 
 class Answers:

@@ -18,6 +18,7 @@ from hpcflow_slurm.job import Job, describe
 from hpcflow_slurm.process import Reply, run
 
 BRIEF = 20  # seconds for a question whose answer a run can do without
+PREVIEW_WIDTH = 96
 LOG_TAIL = 1 << 16
 
 
@@ -79,7 +80,12 @@ class SlurmBackend(Backend):
 
     def preview(self, array: JobArray) -> str:
         job = describe(self.site, array)
-        return f"{shlex.join(_sbatch(job))} <<'END_OF_JOB'\n{job.script}END_OF_JOB"
+        lines = ["sbatch"]
+        for word in map(shlex.quote, _sbatch(job)[1:]):
+            if len(lines[-1]) + len(word) > PREVIEW_WIDTH:
+                lines.append(" ")
+            lines[-1] += f" {word}"
+        return " \\\n".join(lines) + f" <<'END_OF_JOB'\n{job.script}END_OF_JOB"
 
     def _pyslurm_obstacle(self) -> str:
         """Why pyslurm cannot be used on the surveyed cluster, if it cannot."""

@@ -134,8 +134,8 @@ def _script(site: Site, queue: Queue, array: JobArray, is_array: bool) -> str:
     if home := shlex.quote(site.contact.cluster) if site.contact.cluster else "":
         lines.append(f'[[ ${{SLURM_CLUSTER_NAME:-{home}}} == {home} ]] || {JOB_ID}+=";$SLURM_CLUSTER_NAME"')
     # Slurm tells a job its end only since 23.02.
-    guess = f"$(($(date +%s) + {_minutes(array) * 60}))" if array.time else ""
-    lines.append(f"{JOB_END}=${{SLURM_JOB_END_TIME:-{guess}}}; [[ -z ${JOB_END} ]] || export {JOB_END}")
+    guess = f":-$(($(date +%s) + {_minutes(array) * 60}))" if array.time else ""
+    lines.append(f"export {JOB_END}=${{SLURM_JOB_END_TIME{guess}}}")
     lines.append("export SLURM_EXPORT_ENV=ALL")  # or --export=NONE would hold for srun too
     if queue.setup:
         lines += [_STOP_ON_FAILURE, *(line.rstrip("\n") for line in queue.setup), "trap - ERR"]
@@ -143,7 +143,8 @@ def _script(site: Site, queue: Queue, array: JobArray, is_array: bool) -> str:
     if array.runners > 1:
         command = (
             *("srun", f"--nodes={array.runners}", f"--ntasks={array.runners}", "--ntasks-per-node=1"),
-            f"--cpus-per-task={array.shape.cpus}",
+            # Without --whole, a step would be confined to that many hardware threads.
+            *(f"--cpus-per-task={array.shape.cpus}", "--whole"),
             # Each runner lives, leaves and dies alone.
             *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
             *("--cpu-bind=none", "--mpi=none", "--input=none"),

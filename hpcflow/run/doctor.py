@@ -34,10 +34,10 @@ SLOW = 10  # seconds for a parcel and its marker
 _STARTED = "hpcflow: the job has started"
 # What the scheduler's words are about, and the key that sets it.
 _KEYS = {
+    "TimeLimit|MaxWall|time limit is": "the partition's `min_time` and `max_time`",
     "account|Assoc": "`account`",
     "qos": "`qos`",
     "partition": "`partitions`",
-    "time|wall": "the partition's `min_time` and `max_time`",
     "node config|feature|constraint": "the partition's `nodes` and `constraint`",
 }
 

@@ -24,7 +24,7 @@ from hpcflow.machine import this_machine
 from hpcflow.site.placement import tailor
 from hpcflow.state.run import RunState
 from hpcflow.units import counted, format_size, format_time
-from hpcflow.views.console import indented, show
+from hpcflow.views.console import show
 
 NAMED = 3
 
@@ -51,13 +51,13 @@ def show_jobs(workflow: Workflow, settings: Settings) -> None:
         for pool, members in by_pool.items():
             if pool.shape.local or not (arrays := _arrays(settings, _widest(members, levels))):
                 continue
-            show(f"\nFor {_names(members)}, at its widest:")
+            show(f"\nThe most jobs at a time for {_names(members)}:")
             alike: dict[tuple[int, int, float], list[Submitting]] = {}
             for array in arrays:
                 alike.setdefault((array.count, array.runners, array.time), []).append(array)
             for first, *others in alike.values():
                 script = backend.preview(job_array(layout, site, first, os.environ, ()))
-                show(f"{_describe(first, 1 + len(others))}\n{indented(script, '    ')}")
+                show(f"{_describe(first, 1 + len(others))}\n\n{script.rstrip()}")
             waits = len({levels[group.name] for group in members})
             most += _most_seconds(settings, pool, members, arrays, waits) * pool.shape.cores
     if math.isinf(most):
