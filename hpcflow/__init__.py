@@ -9,8 +9,13 @@ if TYPE_CHECKING:
     from typing import Optional as Optional
 
     from hpcflow.cli.automation import Automation as Automation
+    from hpcflow.errors import InputError as InputError
     from hpcflow.graph.resources import Resources as Resources
     from hpcflow.graph.resources import Software as Software
+    from hpcflow.run.handle import Run as Run
+    from hpcflow.run.handle import RunFailed as RunFailed
+    from hpcflow.run.handle import open as open
+    from hpcflow.run.handle import submit as submit
     from hpcflow.steps.command import Command as Command
     from hpcflow.steps.execution import StepFailed as StepFailed
     from hpcflow.steps.fields import Input as Input
@@ -46,6 +51,9 @@ else:
         "wait": "hpcflow.steps.waiting",
     }
     __all__ = list(_HOMES)
+    # Not for `import *`: it would hide Python's own `open`, and cost every worker these imports.
+    _HOMES |= dict.fromkeys(["Run", "RunFailed", "open", "submit"], "hpcflow.run.handle")
+    _HOMES["InputError"] = "hpcflow.errors"
 
     def __getattr__(name):
         if name not in _HOMES:

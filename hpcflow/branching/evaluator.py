@@ -7,11 +7,11 @@ import contextlib
 from msgspec import Raw, json
 
 from hpcflow.branching.evaluation import Evaluation
-from hpcflow.branching.launch import working_in
 from hpcflow.branching.payloads import RESULTS
 from hpcflow.graph.context import Context
 from hpcflow.graph.values import Value
 from hpcflow.usercode.importing import open_code
+from hpcflow.usercode.launch_folder import working_in
 from hpcflow.usercode.values import unpack
 
 

@@ -11,7 +11,6 @@ from msgspec import Raw, json
 from hpcflow.branching import payloads
 from hpcflow.branching.evaluation import Evaluation
 from hpcflow.branching.groups import BESIDE_THE_HEAD
-from hpcflow.branching.launch import working_in
 from hpcflow.branching.loading import find_roots, read_project
 from hpcflow.branching.mistakes import blame
 from hpcflow.branching.plans import plan_of
@@ -24,6 +23,7 @@ from hpcflow.graph.model import NULL, Group
 from hpcflow.graph.values import Value
 from hpcflow.usercode.fingerprints import fingerprint_plain
 from hpcflow.usercode.importing import import_script
+from hpcflow.usercode.launch_folder import working_in
 from hpcflow.usercode.values import Unsendable, pack
 
 _MAX_RESULTS = 40
@@ -103,12 +103,16 @@ def observe(root: str, progress: Progress) -> None:
     """There is nothing to keep up to date."""
 
 
-def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
+def result_names(progress: Progress) -> list[str]:
+    """The tasks whose outputs are the run's results."""
     listed = progress.value((payloads.EVALUATOR, payloads.RESULTS))
-    names: list[str] = json.decode(listed.json) if isinstance(listed, Value) else []
+    return json.decode(listed.json, type=list[str]) if isinstance(listed, Value) else []
+
+
+def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
     lines = [
         f"{name} = {json.format(bytes(value.json).decode(), indent=0)}"
-        for name in names
+        for name in result_names(progress)
         if isinstance(value := progress.value((name, payloads.RETURN)), Value) and value.json != NULL
     ]
     if len(lines) > _MAX_RESULTS:

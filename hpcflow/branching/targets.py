@@ -7,12 +7,12 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from hpcflow.branching.launch import working_in
 from hpcflow.branching.members import GENERATES
 from hpcflow.branching.mistakes import Invalid, Mistake, users
 from hpcflow.branching.nodes import Target
 from hpcflow.errors import InputError, did_you_mean
 from hpcflow.usercode.importing import active_code
+from hpcflow.usercode.launch_folder import working_in
 
 TASKS = "tasks"
 DEFINE = "define"

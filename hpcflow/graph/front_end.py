@@ -24,6 +24,7 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     manifest: str = ""
     dependencies: tuple[str, ...] = ()  # -s
     settings: dict[str, str] = {}  # --set
+    updated: str = ""  # on an update, the instance
 
 
 class Workflow(Protocol):

@@ -63,7 +63,8 @@ class Group(Struct, omit_defaults=True, gc=False):
     resources: Resources = Resources()
     products: tuple[str, ...] = ()  # paths in the folder that consumers read; "." is the folder
     fingerprint: str = ""  # of command, code and inputs; never of resources
-    stamp: str = ""  # of input files, if tasks may touch them: an update compares it, a replay does not
+    files: tuple[bytes, ...] = ()  # input files that tasks may touch; a path need not be valid text
+    stamp: str = ""  # of those: an update compares it, a replay does not
     kind: str = ""  # groups of one kind are expected to take similar times
     cap: int = 0  # the most tasks of this kind that may run at once
     # "stop" ends the run; "continue" finishes independent work; "contain" cancels the groups of

@@ -25,6 +25,20 @@ def write_whole(path: str, chunks: Iterable[bytes | memoryview], mode: int = 0o6
         raise
 
 
+def stamp_of(paths: Iterable[str]) -> str:
+    """A digest of the sizes and times of files, which need not exist. Empty if none is named."""
+    from hashlib import blake2b
+
+    marks = []
+    for path in sorted(set(paths)):
+        try:
+            status = os.stat(path)
+            marks.append((path, status.st_size, status.st_mtime_ns))
+        except (OSError, ValueError):
+            marks.append((path, -1, 0))
+    return blake2b(ascii(marks).encode(), digest_size=12).hexdigest() if marks else ""
+
+
 def await_file(path: str, size: int, patience: float) -> bool:
     """Wait until this host sees at least `size` bytes of what another host wrote."""
     deadline, pause = time.monotonic() + patience, 0.01

@@ -43,6 +43,7 @@ class Reopened(Line):
     """What failed or was cancelled gets another chance, and the tasks in `rerun` run again."""
 
     rerun: list[int] = []  # noqa: RUF012
+    outdated: list[int] = []  # noqa: RUF012  # so do these, for an input file that has changed
 
 
 class Heard(Line):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import functools
 import os
 import time
 
@@ -15,6 +16,7 @@ from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.graph.front_end import Request, open_front_end
 from hpcflow.instance import manifest as instances
 from hpcflow.instance.epochs import BEAT, LEASE, journal_path, live_head
+from hpcflow.instance.files import stamp_of
 from hpcflow.instance.journal import Began, Defined, Record, Reopened, Settings
 from hpcflow.instance.layout import Layout
 from hpcflow.processes import host_of, is_alive
@@ -90,7 +92,8 @@ def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
         session.manifest = replace(session.manifest, site=options.site_file)
     records: list[Record] = []
     if state.ended or (state.stopping and state.stopping.ending == "failed" and not unattended):
-        records.append(Reopened(_find_tasks(state, how.rerun)))
+        outdated = [] if how.update is None else _with_changed_files(state)
+        records.append(Reopened(_find_tasks(state, how.rerun), outdated))
     if how.update is not None:
         records.append(_update(session, how.update, settings, options.dry_run))
     elif edited := edited_sources(layout):
@@ -137,10 +140,21 @@ def _find_tasks(state: RunState, patterns: tuple[str, ...]) -> list[int]:
     return tasks
 
 
+def _with_changed_files(state: RunState) -> list[int]:
+    """A parent that is itself unchanged would not be replayed, and so would not notice."""
+    stamp = functools.cache(lambda files: stamp_of(map(os.fsdecode, files)))
+    return [
+        task
+        for node in state.graph.nodes
+        if node.group.files and not node.retired and stamp(node.group.files) != node.group.stamp
+        for task in state.graph.tasks_of(node)
+    ]
+
+
 def _update(session: Session, extra: Request, settings: Settings, dry_run: bool) -> Defined:
     layout, manifest = session.layout, session.manifest
     request = _merged(manifest.request, extra)
-    workflow = open_front_end(manifest.front_end).load(request)
+    workflow = open_front_end(manifest.front_end).load(replace(request, updated=layout.root))
     check_workflow(workflow, settings.site, request.cwd)
     for warning in workflow.warnings:
         say(f"warning: {warning}")

@@ -97,9 +97,11 @@ class Reviser:
 
     def rerun(self, tasks: Iterable[int], cause: str) -> None:
         """Run tasks again, with all that follows them and the parents that may have read them."""
+        met = {NO_PARENT}
         for task in tasks:
             why = cause
-            while task != NO_PARENT:
+            while task not in met:
+                met.add(task)
                 node = self.graph.node_of(task)
                 self.reset(node, [task & REPLICA_MASK], why)
                 task, why = node.parent, f"replayed, as the parent of {self.graph.name_of(task)}"

@@ -130,6 +130,7 @@ class RunState(Struct, dict=True):
         self.strikes.clear()
         self.reviser.reopen()
         self.reviser.rerun(record.rerun, "asked for")
+        self.reviser.rerun(record.outdated, "an input file changed")
 
     def _published(self, record: journal.Published) -> None:
         parcel = self.parcels[record.parcel] = Shipment(record.parcel, dict.fromkeys(record.tasks))

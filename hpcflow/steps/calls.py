@@ -15,6 +15,7 @@ from hpcflow.graph.model import Group, Need
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import END, Key, Value
 from hpcflow.instance.blobs import blob_path, store_blob
+from hpcflow.instance.files import stamp_of
 from hpcflow.steps.config import config_digest
 from hpcflow.steps.fields import Field, fields_of
 from hpcflow.steps.naming import folder_of
@@ -62,6 +63,9 @@ class Template:
         code = getattr(step.execute, "__code__", None)
         own = code and not step.execute.__module__.startswith("hpcflow.")
         self.origin = f"{code.co_filename}:{code.co_firstlineno}" if code and own else ""
+        # Such as a script that it runs. They count as input files.
+        members = (member for base in step.__mro__ for member in vars(base).values())
+        self.own_files = [os.path.abspath(each) for each in members if hasattr(type(each), "_is_file_")]
         self.digests: dict[bytes | str, str] = {}  # of packed inputs, by their bytes or blob
 
     def complete(self, given: dict[str, Any]) -> None:
@@ -85,7 +89,7 @@ class Template:
         marks: list[object] = [self.digest]
         keys: list[Key] = []
         files = parent.files if parent else []
-        files.clear()
+        files[:] = self.own_files
         for attribute, field in self.inputs.items():
             mark = value = given[attribute]
             kind = type(value)
@@ -115,7 +119,8 @@ class Template:
             resources=resources or self.resources,
             products=self.files,
             fingerprint=fingerprint_plain(marks),
-            stamp=stamp(files) if files else "",
+            files=tuple(map(os.fsencode, dict.fromkeys(files))) if files else (),
+            stamp=stamp_of(files) if files else "",
             kind=self.kind,
             cap=self.cap,
             spawns=self.step._spawns_,
@@ -153,18 +158,6 @@ def needs_of(keys: Iterable[Key], products: Mapping[Key, str]) -> tuple[Need, ..
         if key in products:
             needs.append(Need(key[0], files=(products[key],)))
     return tuple(needs)
-
-
-def stamp(files: Iterable[str]) -> str:
-    """A digest of files' sizes and times."""
-    marks = []
-    for path in sorted(set(files)):
-        try:
-            status = os.stat(path)
-            marks.append((path, status.st_size, status.st_mtime_ns))
-        except (OSError, ValueError):
-            continue
-    return fingerprint_plain(marks)
 
 
 def _store(root: str, step: type) -> str:
@@ -216,7 +209,8 @@ def create_chore(parent: Execution, entry: str, work: object, tolerant: bool = F
             needs=needs,
             resources=Resources(local=True),
             fingerprint=mark,
-            stamp=stamp(parent.files),
+            files=tuple(map(os.fsencode, dict.fromkeys(parent.files))),
+            stamp=stamp_of(parent.files),
             kind=kind,
             hidden=True,
         )

@@ -14,6 +14,7 @@ from hpcflow.errors import HpcflowError, did_you_mean
 from hpcflow.steps.execution import current
 from hpcflow.steps.fields import Output, fields_of
 from hpcflow.steps.parsing import parse
+from hpcflow.steps.ranks import KEEP_LAUNCHER, LAUNCHER, LAUNCHER_WORDS, run_script, with_launcher
 from hpcflow.steps.shell import Line, split
 from hpcflow.steps.step import Step, Unsuccessful
 from hpcflow.steps.types import is_file, is_optional
@@ -49,7 +50,7 @@ class Command(Step):
     @classmethod
     def _knows(cls, field: str) -> bool:
         name = _first_name(field)
-        return hasattr(cls, name) or name in ("name_", "full_name_")
+        return hasattr(cls, name) or name in ("name_", "full_name_", LAUNCHER)
 
     @classmethod
     def _check_names(cls, template: str) -> None:
@@ -71,7 +72,7 @@ class Command(Step):
             os.makedirs(folder, 0o755, exist_ok=True)
         with open(os.open(SCRIPT, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644), "wb") as file:
             file.write(os.fsencode(script))
-        outcome = ctx.run(["bash", SCRIPT], os.environ)
+        outcome = run_script(ctx, SCRIPT)
         if outcome.reason != "ok":
             raise Unsuccessful(outcome)
         assign_from_files(self, {name: os.path.join(ctx.folder, path) for name, path in paths.items()})
@@ -103,9 +104,15 @@ class Command(Step):
         return f"./{path}" if path.startswith("-") else path
 
     def _shell_line(self, paths: Mapping[str, str]) -> str:
-        line = Line()
-        for text, field, spec in split(textwrap.dedent(self.command).strip(), self._knows):
+        line, template, resources = Line(), textwrap.dedent(self.command).strip(), current().ctx.resources
+        if resources.ranks > 1:
+            line.add_syntax(KEEP_LAUNCHER)
+            template = with_launcher(template, type(self).__name__, resources.image)
+        for text, field, spec in split(template, self._knows):
             line.add_syntax(text)
+            if field == LAUNCHER and not hasattr(type(self), LAUNCHER):
+                line.add_syntax(LAUNCHER_WORDS if resources.ranks > 1 else "")
+                continue
             try:
                 line.add_words(_words(self._value(field, paths), spec) if field else [])
             except ValueError as error:

@@ -145,18 +145,20 @@ def dotted_settings(settings: dict[Any, Any], prefix: str = "") -> dict[str, tup
     return places
 
 
-def override(section: dict[Any, Any], key: Any, text: str) -> None:
-    """Text stays text where the setting was text. Raises ValueError."""
+def override(section: dict[Any, Any], key: Any, given: object) -> None:
+    """Text is parsed, unless the setting was text. Raises ValueError."""
     from hpcflow.steps.parsing import parse
     from hpcflow.yaml_source import parse_yaml
 
     old = section[key]
-    if isinstance(old, (str, bool, float)):
-        value = parse(type(old), text)
+    if not isinstance(given, str):
+        value = given
+    elif isinstance(old, (str, bool, float)):
+        value = parse(type(old), given)
     else:
-        value = _plain(parse_yaml(text, f"--set {key}", times_as_text=True))
+        value = _plain(parse_yaml(given, f"--set {key}", times_as_text=True))
         if isinstance(old, int) and isinstance(value, str):
-            value = parse(float, text)
+            value = parse(float, given)
     _merge(section, {key: value})
 
 

@@ -13,6 +13,7 @@ from hpcflow.graph.values import Delivered, Key, Missing, Value
 from hpcflow.steps.naming import Names
 from hpcflow.usercode.guard import guarded
 from hpcflow.usercode.importing import open_code
+from hpcflow.usercode.promised import closure, unpack_whole
 from hpcflow.usercode.values import unpack
 
 _VERB = " did not succeed: "
@@ -33,6 +34,20 @@ def failure(missing: Missing) -> StepFailed:
     return error
 
 
+class Kin:
+    """The children of one class."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self._watched: dict[str, int] = {}  # for how many of them, by output
+
+    def likely_next(self, output: str) -> list[Key]:
+        """A parent that blocks on one output for the second time is going through them all."""
+        start = self._watched.get(output)
+        self._watched[output] = 0 if start is None else len(self.names)
+        return [] if start is None else [(name, output) for name in self.names[start:]]
+
+
 class Execution:
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
@@ -44,6 +59,8 @@ class Execution:
         self.chores: set[str] = set()
         self.files: list[str] = []  # those met while packing a call
         self.products: dict[Key, str] = {}  # the files behind the outputs of its Commands
+        self._kin: dict[str, Kin] = {}  # by each child's name
+        self._kin_by_class: dict[type, Kin] = {}
         self.names: Names | None = None
         self._lock = RLock()  # `execute` may use threads
 
@@ -61,6 +78,10 @@ class Execution:
     def create(self, *groups: Group) -> None:
         with self._lock:
             self.ctx.create(groups)
+
+    def note_child(self, step: type, name: str) -> None:
+        kin = self._kin[name] = self._kin_by_class.get(step) or self._kin_by_class.setdefault(step, Kin())
+        kin.names.append(name)
 
     def set_output(self, name: str, value: Value) -> None:
         with self._lock:
@@ -81,24 +102,15 @@ class Execution:
 
     def delivered(self, key: Key) -> Delivered:
         values = self.ctx.values
+        if key not in values and (kin := self._kin.get(key[0])):
+            self.unwatched += kin.likely_next(key[1])
         while key not in values:
             self.wait((key,))
         return values[key]
 
     def closure(self, keys: Iterable[Key]) -> dict[Key, Delivered]:
         """Wait for values and all that they hold promises of. The inner ones come first."""
-        done: dict[Key, Delivered] = {}
-        opened: set[Key] = set()
-        stack = list(keys)[::-1]
-        while stack:  # not recursion: an output may be handed up through any number of parents
-            key = stack[-1]
-            value = self.delivered(key)
-            if key not in opened and isinstance(value, Value) and value.needs:
-                opened.add(key)
-                stack += [inner for inner in value.needs if inner not in opened]
-            else:
-                done.setdefault(stack.pop(), value)
-        return done
+        return closure(keys, self.delivered)
 
     def failures(self, keys: Iterable[Key]) -> list[str]:
         """The steps to blame, if any of these values will never be whole."""
@@ -116,12 +128,11 @@ class Execution:
         """The object, with values in place of its promises."""
         if not value.needs:
             return unpack(self.root, value)
-        loaded: dict[Key, object] = {}
-        for key, inner in self.closure(value.needs).items():
-            if isinstance(inner, Missing):
-                raise failure(inner)
-            loaded[key] = unpack(self.root, inner, loaded.__getitem__)
-        return unpack(self.root, value, loaded.__getitem__)
+        inner = self.closure(value.needs)
+        for each in inner.values():
+            if isinstance(each, Missing):
+                raise failure(each)
+        return unpack_whole(self.root, value, inner)
 
 
 _current: Execution | None = None
@@ -131,7 +142,7 @@ def current() -> Execution:
     if _current is None:
         raise RuntimeError(
             "Steps and their promises exist only inside a running step's execute(). "
-            "Start the first one with Automation(Main).run()."
+            "Start the first one with Automation(Main).run() or hpcflow.submit(Main)."
         )
     return _current
 

@@ -124,6 +124,9 @@ class Output(Field, Generic[T]):
             raise AttributeError(f"The {self.label(name)} can be assigned only by that step.")
         if self.attribute in execution.outputs:
             raise AttributeError(f"The {self.label(name)} is assigned twice. The first value may be in use.")
+        if execution.ctx.rank:  # as after a reduce, it may be None here
+            step.__dict__[self.attribute] = value
+            return
         if type(value) is not self.type:
             self.check(name, value)
         execution.set_output(self.attribute, self.pack(execution.root, name, value, listed=True))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,32 +15,66 @@ from hpcflow.graph.model import NULL, Group
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Value
 from hpcflow.instance.layout import Layout
+from hpcflow.steps.bundle import BUNDLED
 from hpcflow.steps.calls import STEP_ENTRY, Template, decode_call
 from hpcflow.steps.config import config_files, dotted_settings, override, read_config, save_config
 from hpcflow.steps.fields import fields_of
-from hpcflow.steps.launch import find_root
+from hpcflow.steps.launch import bundle_for, find_root
 from hpcflow.steps.naming import CLAIMS, ROOT, folder_of
 from hpcflow.steps.package_copies import copy_packages
 from hpcflow.steps.parsing import expectation, parse
-from hpcflow.steps.step import Step
 from hpcflow.steps.summary import summary
-from hpcflow.steps.types import type_name
-from hpcflow.usercode.sources import Sources
+from hpcflow.steps.types import mismatch, type_name
+from hpcflow.usercode.launch_folder import working_in
 
 CONFIG_PREFIX = "config_."  # tells a setting from an input of the same name
+_AS_SENT = (
+    "the code of a notebook stays as it was sent. "
+    "To take up edited cells, give the step again there: run.update(Main)."
+)
 
 
 class StepsWorkflow:
     """A root step with its inputs and settings."""
 
-    warnings: Sequence[str] = ()
-
-    def __init__(
-        self, step: type[Step], sources: Sources, inputs: dict[str, Any], config: dict[Any, Any]
-    ) -> None:
-        self.step, self.code, self.inputs, self.config = step, sources, inputs, config
+    def __init__(self, request: Request) -> None:
+        self.bundle = bundle_for(request)
+        self.step, code = find_root(request, self.bundle)
+        self.code = sources = code.sources
+        self.config = read_config(sources.folder)
+        self.inputs: dict[str, Any] = {}
+        with code.loading("an input"):
+            given = {
+                name: pickle.loads(self.bundle.inputs[name]) if text == BUNDLED else text
+                for name, text in request.settings.items()
+            }
+        if problems := list(self._take(given, request)):
+            raise InputError(*problems)
         stem = os.path.basename(sources.script).removesuffix(".py")
-        self.name = (sources.package if stem == "__main__" else stem) or step.__name__
+        self.name = (sources.package if stem == "__main__" else stem) or self.step.__name__
+        self.warnings: Sequence[str] = [_AS_SENT] if sources.cells and self.bundle.is_kept else []
+
+    def _take(self, given: Mapping[str, object], request: Request) -> Iterator[Problem]:
+        fields, settings = fields_of(self.step).inputs, dotted_settings(self.config)
+        for name, value in given.items():
+            field, setting = fields.get(name.replace("-", "_")), name.removeprefix(CONFIG_PREFIX)
+            is_bundled = request.settings[name] == BUNDLED
+            where = setting if is_bundled else f"--set {setting}"
+            try:
+                if field and isinstance(value, str) and (not is_bundled or mismatch(field.type, value)):
+                    self.inputs[field.attribute] = parse(field.type, value, request.cwd)
+                elif field:
+                    field.check(ROOT, value)
+                    self.inputs[field.attribute] = value
+                elif setting in settings:
+                    override(*settings[setting], value)
+                elif not is_bundled or name not in self.bundle.kept_inputs:  # a step may lose one
+                    known = [*fields, *settings]
+                    fix = did_you_mean(setting, known, f"Choose from: {', '.join(known[:30]) or 'nothing'}.")
+                    cause = f"{self.step.__name__} has no such input, and configs/ has no such setting."
+                    yield Problem(cause, fix, where)
+            except (ValueError, TypeError) as error:
+                yield Problem(str(error), where=where)
 
     def outline(self) -> Sequence[Group]:
         local = Resources(local=True)
@@ -59,7 +94,7 @@ class StepsWorkflow:
         problems = [
             Problem(
                 f"the input {name!r} is missing.",
-                f"Give --set {name}=VALUE: {expectation(field.type)}.",
+                f"Give {'' if self.bundle.paths else '--set '}{name}=VALUE: {expectation(field.type)}.",
                 self.code.script,
             )
             for name, field in fields_of(self.step).inputs.items()
@@ -77,6 +112,7 @@ class StepsWorkflow:
 
     def install(self, root: str) -> Sequence[Group]:
         self.code.save(root)
+        self.bundle.save(root)
         save_config(root, self.config)
         copy_packages(root, self.code.folder)
         if os.path.exists(claims := f"{Layout(root).workflow}/{CLAIMS}"):
@@ -84,9 +120,10 @@ class StepsWorkflow:
 
             shutil.rmtree(claims)
         try:
-            template = Template(root, self.step)
-            template.complete(inputs := dict(self.inputs))
-            group = template.group(ROOT, ROOT, inputs, replace(template.resources, local=True), None)
+            with working_in(self.code.cwd):
+                template = Template(root, self.step)
+                template.complete(inputs := dict(self.inputs))
+                group = template.group(ROOT, ROOT, inputs, replace(template.resources, local=True), None)
         except TypeError as error:
             raise InputError(Problem(str(error), where=self.code.script)) from None
         return [replace(group, fingerprint="")]
@@ -103,27 +140,8 @@ def load(request: Request) -> StepsWorkflow:
     ):
         cause = "-i, -d, -a, -p, -s and --manifest are for FlowIR packages."
         raise InputError(Problem(cause, "Give a step its inputs with --set NAME=VALUE.", request.source))
-    step, sources = find_root(request)
-    fields, config = fields_of(step).inputs, read_config(sources.folder)
-    settings = dotted_settings(config)
-    inputs, problems = {}, []
-    for name, text in request.settings.items():
-        field, setting = fields.get(name.replace("-", "_")), name.removeprefix(CONFIG_PREFIX)
-        try:
-            if field:
-                inputs[field.attribute] = parse(field.type, text, request.cwd)
-            elif setting in settings:
-                override(*settings[setting], text)
-            else:
-                known = [*fields, *settings]
-                fix = did_you_mean(setting, known, f"Choose from: {', '.join(known[:30]) or 'nothing'}.")
-                cause = f"{step.__name__} has no such input, and configs/ has no such setting."
-                problems.append(Problem(cause, fix, f"--set {setting}"))
-        except ValueError as error:
-            problems.append(Problem(str(error), where=f"--set {setting}"))
-    if problems:
-        raise InputError(*problems)
-    return StepsWorkflow(step, sources, inputs, config)
+    with working_in(request.cwd):
+        return StepsWorkflow(request)
 
 
 def observe(root: str, progress: Progress) -> None:

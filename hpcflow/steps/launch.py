@@ -1,18 +1,21 @@
-"""Finds a workflow's root step, whether Python or `hpcflow submit` was given the script."""
+"""Finds a workflow's root step, whether it was given as a script or as a class."""
 
 from __future__ import annotations
 
+import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hpcflow.errors import InputError, Problem
 from hpcflow.graph.front_end import Request
+from hpcflow.steps.bundle import Bundle, bundle_up, saved_bundle
 from hpcflow.steps.step import Step
-from hpcflow.usercode.importing import EndOfScript, activate, active_code
-from hpcflow.usercode.sources import Sources, read_sources
+from hpcflow.usercode.importing import Code, EndOfScript, activate, active_code
+from hpcflow.usercode.sources import read_sources
 
 _launched: type[Step] | None = None
+_received = Bundle()
 
 
 @contextmanager
@@ -29,19 +32,34 @@ def launching(step: type[Step]) -> Iterator[None]:
         _launched = None
 
 
-def find_root(request: Request) -> tuple[type[Step], Sources]:
+def receive(bundle: Bundle) -> None:
+    """Have the workflow that this process loads take its step or inputs from another process."""
+    global _received
+    _received = bundle
+
+
+def bundle_for(request: Request) -> Bundle:
+    if _launched and not request.source:
+        return bundle_up(_launched, {})
+    return _received.after(saved_bundle(request.updated)) if request.updated else _received
+
+
+def find_root(request: Request, bundle: Bundle) -> tuple[type[Step], Code]:
+    if not request.source:
+        code = activate(bundle.sources(request.cwd))
+        with code.loading("the root step"):
+            found = _launched or pickle.loads(bundle.step)
+        return found, code
     if _launched:
         main = sys.modules["__main__"]
         sources = read_sources(request.source, request.cwd, package=main.__package__ or "")
-        activate(sources, main if request.source else None)
-        return _launched, sources
-    sources = read_sources(request.source, request.cwd)
-    code = activate(sources)
+        return _launched, activate(sources, main)
+    code = activate(read_sources(request.source, request.cwd, modules=bundle.modules))
     script = code.run_script()
-    if not code.launched and any(b"Automation" in text for text in sources.files.values()):
+    if not code.launched and any(b"Automation" in text for text in code.sources.files.values()):
         code.run_guard()
     found = code.launched or getattr(script, "Main", None)
     if not (isinstance(found, type) and issubclass(found, Step)):
         fix = "End it with Automation(Main).run(), or define workflow(runner) for a branching workflow."
         raise InputError(Problem("has no root step.", fix, request.source))
-    return found, sources
+    return found, code

@@ -12,9 +12,8 @@ from hpcflow.graph.front_end import Request
 from hpcflow.graph.model import Group
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import END, Missing
-from hpcflow.instance.files import write_whole
+from hpcflow.instance.files import stamp_of, write_whole
 from hpcflow.instance.layout import Layout
-from hpcflow.steps.calls import stamp
 from hpcflow.steps.command import assign_from_files
 from hpcflow.steps.execution import current
 from hpcflow.steps.fields import fields_of
@@ -67,7 +66,7 @@ class Package(Step):
 
         ctx = current().ctx
         request = self._request(ctx.root)
-        files = stamp(entry.rpartition(":")[0] for entry in request.inputs)
+        files = stamp_of(entry.rpartition(":")[0] for entry in request.inputs)
         version = repr(request) + files + packages_digest(ctx.root, type(self))
         place = Place(f"{ctx.root}/{home}", f"{self.full_name_}.", f"{home}/")
         folder = Layout(place.root).workflow

@@ -54,6 +54,7 @@ class Step:
         except BaseException:
             parent.release_name(name, full_name)
             raise
+        parent.note_child(type(self), full_name)
         for output, path in template.products.items():
             parent.products[full_name, output] = path
         self.__dict__.update(inputs, name_=name, full_name_=full_name)
@@ -78,6 +79,20 @@ class Step:
         self._execution_.ctx.enter()
         os.chdir(here)
         return File(self._execution_.ctx.folder)
+
+    @property
+    def checkpoint_(self) -> File:
+        """A folder that survives this step's attempts. New code or inputs start with an empty one."""
+        from hpcflow.steps.file import File
+
+        if self._execution_ is None:
+            raise AttributeError(f"Only {self.full_name_} itself has its checkpoint_.")
+        return File(self._execution_.ctx.checkpoint())
+
+    @property
+    def comm(self) -> Any:
+        """mpi4py's communicator of this step's ranks. The outputs and children of rank 0 count."""
+        return current().ctx.communicator()
 
     def cancel_(self) -> None:
         """Stop this child, its descendants and what needs its outputs. The run can still succeed."""
@@ -128,7 +143,7 @@ def _execute(execution: Execution) -> Outcome | None:
         step.execute()
     except Unsuccessful as error:
         return error.outcome
-    if len(execution.outputs) < len(outputs):
+    if len(execution.outputs) < len(outputs) and not ctx.rank:
         unset = [name for name in outputs if name not in execution.outputs]
         for name in unset:
             if is_optional(outputs[name].type):
@@ -144,7 +159,7 @@ def _execute(execution: Execution) -> Outcome | None:
 @lru_cache(maxsize=1)
 def _show_logging(root: str) -> None:
     """Let `logging.info` through, as Freyja does, unless the user has set logging up."""
-    if "logging" in sys.modules or any(b"logging" in text for text in open_code(root).sources.files.values()):
+    if "logging" in sys.modules or any(b"logging" in text for text in open_code(root).sources.texts.values()):
         import logging
 
         if not logging.root.handlers and logging.root.level == logging.WARNING and logging.lastResort:

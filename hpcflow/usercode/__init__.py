@@ -3,6 +3,7 @@
 sources      read the script and the modules beside it, and keep them in the instance
 importing    run that copy: `import_script` when a workflow is loaded, `open_code` in a worker
 values       objects, functions and classes to `Value` and back
+promised     outputs that hold promises of other outputs
 fingerprints digests of objects and of code, equal in every process
 tracebacks   an exception as the user's own frames
 """

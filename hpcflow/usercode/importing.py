@@ -7,15 +7,17 @@ would be without the copy. Only the text comes from it.
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
 from hpcflow.errors import HpcflowError, InputError, Problem
+from hpcflow.usercode.launch_folder import working_in
 from hpcflow.usercode.main_guard import defined_in, only_main_guards, without_main_guards
 from hpcflow.usercode.sources import Sources, saved_sources
 
@@ -77,18 +79,22 @@ class Code:
 
     def _run(self, cut: Callable[[ast.Module], ast.Module], module: ModuleType) -> None:
         path = self.sources.script
-        self.importing = True
-        try:
+        with self.loading(path), contextlib.suppress(EndOfScript):
             tree = ast.parse(self.sources.files[path], path)
             exec(compile(cut(tree), path, "exec", dont_inherit=True), vars(module))
-        except EndOfScript:
-            pass
+
+    @contextlib.contextmanager
+    def loading(self, what: str) -> Iterator[None]:
+        """Surrounds what runs the top level of the user's files. A mistake in them raises InputError."""
+        self.importing = True
+        try:
+            yield
         except HpcflowError:
             raise
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, EndOfScript) as error:
             from hpcflow.usercode.tracebacks import user_traceback
 
-            raise InputError(Problem(f"cannot be imported.\n{user_traceback(error)}", where=path)) from None
+            raise InputError(Problem(f"cannot be imported.\n{user_traceback(error)}", where=what)) from None
         finally:
             self.importing = False
 
@@ -115,14 +121,10 @@ def activate(sources: Sources, script: ModuleType | None = None) -> Code:
     global _active
     if _active:
         sys.meta_path.remove(_active)
-        for name, module in list(sys.modules.items()):
-            if (
-                name != "__main__"
-                and getattr(module, "__dict__", {}).get("__file__") in _active.sources.files
-            ):
-                del sys.modules[name]
+        _forget(_active.sources)
     _active = Code(sources)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _active)
+    sys.path[:0] = [path for path in sources.paths if path not in sys.path]
     if sources.folder not in sys.path[:1]:
         sys.path.insert(0, sources.folder)
     sys.path += [root for root in sources.roots if root not in sys.path]
@@ -163,6 +165,47 @@ def open_code(root: str) -> Code:
         sys.modules["__main__"] = code.script or code.run_script()
     code.root, code.directory = root, directory
     return code
+
+
+@contextlib.contextmanager
+def visiting(root: str) -> Iterator[None]:
+    """Let a process with code of its own, such as a notebook, unpack an instance's values.
+
+    The script runs only if a value needs one of its classes. Afterwards, imports are as they were.
+    """
+    global _active
+    sources = saved_sources(root)
+    own, modules, path, finders = _active, dict(sys.modules), sys.path[:], sys.meta_path[:]
+    for name, module in modules.items():
+        if sources.find_module(name) not in ("", _file_of(module)):  # its namesake from another project
+            del sys.modules[name]
+    code = activate(sources)
+
+    def from_script(name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        with working_in(sources.cwd):
+            return getattr(code.script or code.run_script(), name)
+
+    if sources.script:
+        sys.modules["__main__"] = ModuleType("__main__")
+        vars(sys.modules["__main__"])["__getattr__"] = from_script
+    try:
+        yield
+    finally:
+        _forget(sources)
+        sys.modules.update(modules)
+        _active, sys.path[:], sys.meta_path[:] = own, path, finders
+
+
+def _forget(sources: Sources) -> None:
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and _file_of(module) in sources.files:
+            del sys.modules[name]
+
+
+def _file_of(module: object) -> object:
+    return getattr(module, "__dict__", {}).get("__file__")  # asking a lazy module would load it
 
 
 def is_importable(definition: object) -> bool:

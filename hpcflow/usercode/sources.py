@@ -30,26 +30,33 @@ class Sources(Struct):
     cwd: str  # where the run was launched
     roots: list[str] = []  # the folder, and entries of sys.path inside it
     files: dict[str, bytes] = {}  # by the user's own absolute path
+    paths: list[str] = []  # what a notebook has added to sys.path
+    cells: dict[str, bytes] = {}  # the text of code that is sent whole, by its file name
+
+    @property
+    def texts(self) -> dict[str, bytes]:
+        return self.cells | self.files
 
     def include(self, modules: Iterable[str] = ()) -> None:
         """Read these top-level modules, where they exist, and all that the files so far name."""
-        inside = (path for path in map(os.path.abspath, sys.path) if path.startswith(f"{self.folder}/"))
+        searched = map(os.path.abspath, [*self.paths, *sys.path])
+        inside = (path for path in searched if path.startswith(f"{self.folder}/"))
         own = (path for path in inside if not path.startswith(sys.prefix) and "-packages" not in path)
         self.roots = list(dict.fromkeys([self.folder, *own]))
         unread = [(root, name) for root in self.roots for name in _listing(root) if name != "hpcflow"]
         words, imported = set(modules), set(modules)
         scanned = 0
         while True:
-            for source in list(self.files.values())[scanned:]:
+            for source in [*self.cells.values(), *self.files.values()][scanned:]:
                 text = source.decode(errors="replace")
                 words.update(re.findall(r"\w+", text))
                 for line in re.findall(r"(?m)^[ \t]*(?:from|import) +([\w., ]+)", text):
                     imported.update(re.findall(r"\w+", line))
-            scanned = len(self.files)
+            scanned = len(self.cells) + len(self.files)
             for root, name in unread:
                 if name.removesuffix(".py") in words:
                     self._add(f"{root}/{name}", imported)
-            if len(self.files) == scanned:
+            if len(self.cells) + len(self.files) == scanned:
                 return
 
     def _add(self, path: str, imported: set[str]) -> None:

@@ -17,7 +17,7 @@ def user_traceback(error: BaseException) -> str:
     """Python's own report without hpcflow's frames. Lines are shown as they were at the launch."""
     report = traceback.TracebackException.from_exception(error, lookup_lines=False)
     code = active_code()
-    files = code.sources.files if code else {}
+    files = code.sources.texts if code else {}
     reports = [report]
     for each in reports:
         each.stack[:] = [frame for frame in each.stack if not frame.filename.startswith(_OURS)]

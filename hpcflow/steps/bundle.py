@@ -1,0 +1,108 @@
+"""A root step and inputs that are given as Python objects, as from a notebook."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from hpcflow.errors import InputError, Problem
+from hpcflow.instance.files import write_whole
+from hpcflow.instance.layout import Layout
+from hpcflow.usercode.sources import Sources
+
+BUNDLED = "(given in Python)"  # as the text of a setting, until a later --set replaces it
+
+
+class Bundle(Struct, kw_only=True):
+    """The instance keeps it, so that an update can load the workflow again."""
+
+    step: bytes = b""  # pickled; empty if the root step comes from a script
+    inputs: dict[str, bytes] = {}
+    folder: str = ""  # what stands for the script's folder
+    paths: list[str] = []  # the sender's sys.path
+    modules: set[str] = set()  # those that the pickles refer to
+    cells: dict[str, bytes] = {}  # the text of the code in them, by its file name
+    is_kept: bool = False  # its step is that of an earlier launch
+    kept_inputs: set[str] = set()  # and so are these
+
+    def after(self, earlier: Bundle) -> Bundle:
+        is_kept = bool(earlier.step and not self.step)
+        return replace(
+            earlier if is_kept else self,
+            inputs=earlier.inputs | self.inputs,
+            modules=earlier.modules | self.modules,
+            is_kept=is_kept,
+            kept_inputs=earlier.inputs.keys() - self.inputs.keys(),
+        )
+
+    def sources(self, cwd: str) -> Sources:
+        # A task with a Python of its own must not be given this one's packages.
+        added = [path for path in self.paths if path not in sys.path]
+        sources = Sources("", self.folder or cwd, "", cwd, paths=added, cells=self.cells)
+        sources.include(self.modules)
+        return sources
+
+    def save(self, root: str) -> None:
+        write_whole(_path(root), [msgpack.encode(self)])
+
+
+def saved_bundle(root: str) -> Bundle:
+    try:
+        with open(_path(root), "rb") as file:
+            return msgpack.decode(file.read(), type=Bundle)
+    except FileNotFoundError:
+        return Bundle()
+
+
+def _path(root: str) -> str:
+    return f"{Layout(root).workflow}/bundle.msgpack"
+
+
+def bundle_up(step: type | None, inputs: Mapping[str, object]) -> Bundle:
+    """What `__main__` defines is sent as it is now. All else is sent by name."""
+    bundle = Bundle(paths=[os.path.abspath(path) for path in sys.path])
+    if step:
+        bundle.step, bundle.folder = _dump(bundle, step, f"the step {step.__name__}"), _folder_of(step)
+    for name, value in inputs.items():
+        bundle.inputs[name] = _dump(bundle, value, f"the input {name!r}")
+    return bundle
+
+
+def _folder_of(step: type) -> str:
+    """The one that its module was imported from, unless that is an installed package."""
+    module = sys.modules.get(step.__module__.partition(".")[0])
+    file: str | None = getattr(module, "__file__", None)
+    if not file or "-packages" in file or not os.path.isfile(file):
+        return os.getcwd()
+    return os.path.dirname(os.path.abspath(file).removesuffix("/__init__.py"))
+
+
+def _dump(bundle: Bundle, obj: object, label: str) -> bytes:
+    import cloudpickle  # type: ignore[import-untyped]
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, CodeType) and obj.co_filename not in bundle.cells:
+                text = "".join(linecache.getlines(obj.co_filename))
+                bundle.cells[obj.co_filename] = text.encode(errors="replace")
+            elif isinstance(obj, ModuleType | FunctionType | type):
+                module = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
+                bundle.modules.add(str(module).partition(".")[0])
+            return super().reducer_override(obj)
+
+    file = io.BytesIO()
+    try:
+        Pickler(file, pickle.HIGHEST_PROTOCOL).dump(obj)
+    except Exception as error:  # it runs the user's own code
+        fix = "Open files, connections and locks inside execute(), and pass only what can be pickled."
+        raise InputError(Problem(f"{label} cannot be sent: {error}.", fix)) from None
+    return file.getvalue()
