@@ -50,7 +50,7 @@ class Finished(Line):
 
 
 class Provisional(Line):
-    """A success that is being held back. It counts if the runner dies without another word on it."""
+    """A success that waits behind a doubtful outcome. It counts if the runner dies before its turn."""
 
     task: int
     finished: Finished

@@ -33,6 +33,7 @@ class WorkerProcess:
             try:
                 for pipe in (*others, self._orders, self.reports, self._tokens_in, self._lifeline):
                     os.close(pipe)
+                signal.signal(signal.SIGCONT, signal.SIG_DFL)
                 os.dup2(stdout, 1)
                 os.dup2(stderr, 2)
                 ends = Ends(orders, reports, self._tokens_out, lifeline, (self.stdout, self.stderr))

@@ -14,7 +14,6 @@ from hpcflow.instance.markers import Cancelling, Created, Finished, Marker, Outp
 from hpcflow.instance.pacing import Allowance
 
 LOST = Outcome("lost")
-BRIEF = 0.02  # seconds; a task that is over sooner has had no time to outlive a child
 
 
 class Reporter:
@@ -31,18 +30,17 @@ class Reporter:
         self._spoken: set[int] = set()  # tasks whose success means little without what is held
         self._due: list[Marker] = []
         self._unflushed = False
-        self.written_at = 0.0
+        self._wary_until = self.written_at = 0.0
 
     def add(self, marker: Marker, now: float) -> None:
         delay = 0.0
         if type(marker) is Finished:
-            if marker.outcome.reason not in ("ok", "lost", "cancelled") or marker.outcome.then:
-                delay = self._grace
-            elif marker.outcome.reason == "ok":
-                # A script may exit with 0 after the signal has ended its child.
-                delay = min(self._grace / 20, marker.seconds / 10) if marker.seconds > BRIEF else 0
-                if (delay or self._held) and marker.task not in self._spoken:
+            succeeded = marker.outcome.reason == "ok" and not marker.outcome.then
+            if succeeded and now >= self._wary_until:
+                if self._held and marker.task not in self._spoken:
                     self._due.append(Provisional(marker.task, marker))
+            elif marker.outcome.reason not in ("lost", "cancelled"):
+                delay = self._grace
         elif self._held and isinstance(marker, Output | Created | Tolerating | Cancelling):
             self._spoken.add(marker.task)
         if delay or self._held:
@@ -52,6 +50,10 @@ class Reporter:
 
     def add_at_once(self, marker: Marker) -> None:
         self._due.append(marker)
+
+    def beware(self, now: float) -> None:
+        """A signal may be on its way, and a script can exit with 0 after that has ended its child."""
+        self._wary_until = now + self._grace
 
     def disown(self) -> None:
         """The job is being ended, so what is held back in doubt was its doing."""

@@ -82,6 +82,8 @@ class Runner:
         self._idle = 0.0
         signal.set_wakeup_fd(trigger, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        # Slurm sends this to every process of a job before it sends SIGTERM to any.
+        signal.signal(signal.SIGCONT, lambda *_: self.reporter.beware(time.monotonic()))
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
 

@@ -56,8 +56,8 @@ def test_a_task_whose_runner_dies_is_retried_and_never_pruned(anywhere, number):
 @pytest.mark.parametrize("answer", ["exit 1", "exit 0"])
 def test_a_task_that_hears_its_jobs_signal_first_is_lost_too(user, on_slurm, answer):
     # It takes its runner down only once it has gone itself, as Slurm sometimes does.
-    later = f"sleep 0.3; kill -TERM {RUNNER}; kill -CONT {RUNNER}"
-    dies = f'sleep 1.1; kill -STOP {RUNNER}; setsid -f sh -c "{later}"; sleep 0.1; {answer}'
+    later = f"sleep 0.3; kill -TERM {RUNNER}"
+    dies = f'kill -CONT {RUNNER}; setsid -f sh -c "{later}"; sleep 0.1; {answer}'
     first = f"if [ $HPCFLOW_ATTEMPT = 1 ]; then {dies}; fi"
     task = shell("A", first, shutdownOn=["KnownIssue"])
     user.submit(package(user, task))

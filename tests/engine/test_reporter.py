@@ -16,7 +16,9 @@ from hpcflow.state.tasks import DONE, FAILED, READY, SKIPPED
     ("outcome", "then", "state"),
     [
         (Outcome(), "lives", DONE),
-        (Outcome(), "signalled", READY),
+        (Outcome(), "signalled", DONE),
+        (Outcome(), "warned, lives", DONE),
+        (Outcome(), "warned, signalled", READY),
         (Outcome(), "killed", DONE),
         (Outcome("error", 1), "lives", FAILED),
         (Outcome("error", 1), "signalled", READY),
@@ -29,15 +31,18 @@ def test_an_outcome_counts_only_if_no_signal_follows_it(tmp_path, outcome, then,
     reporter = Reporter(str(tmp_path / "log"), 1, Allowance(1000), None)
     reporter.add(markers.Hello("token", 0, "1", "host", 0), 0)
     reporter.add(markers.Claimed("parcel"), 0)
+    reporter.add(markers.Finished(1, 0, 0.5, Outcome("error", 1)), 9.9)  # holds up what follows it
+    if "warned" in then:
+        reporter.beware(9.99)
     reporter.add(markers.Finished(0, 0, 0.5, outcome), 10)
     reporter.write(10.01)
-    if then == "signalled":
+    if "signalled" in then:
         reporter.disown()
     if then != "killed":
         reporter.write(12)
     run = RunState()
-    run.apply(journal.Defined([Group("task", "")]))
-    run.apply(journal.Published("parcel", [0]))
+    run.apply(journal.Defined([Group("task", "", replicas=2)]))
+    run.apply(journal.Published("parcel", [1, 0]))
     run.apply(journal.Heard("runner", 0, read_lines(str(tmp_path / "log"), 0, markers.MARKERS)[0]))
     run.apply(journal.RunnerLost("runner"))
     assert run.graph.state_of(0) == state
