@@ -93,7 +93,7 @@ def argv_of(program: str | None, arguments: str, data: Sequence[Datum]) -> list[
     return line.argv() if line.plain and program else _shell(line.script())
 
 
-def launching_shell(program: str, arguments: str, data: Sequence[Datum], image: str) -> list[str]:
+def launching_shell(program: str, arguments: str, data: Sequence[Datum], image: str = "") -> list[str]:
     """A shell that puts its own arguments, an MPI launcher, before the program alone."""
     launcher = "" if os.path.basename(program) in _LAUNCHERS else '"$@" '
     if image and not launcher:

@@ -1,4 +1,4 @@
-"""`python -m hpcflow.runner.launching.probe FOLDER NODES [LAUNCHER]`: which launchers work in this job."""
+"""`python -m hpcflow.runner.launching.probe FOLDER [LAUNCHER]`: which launchers work in this job."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 
-from msgspec import Struct, json
+from msgspec import Struct
 
 from hpcflow.errors import InputError
 from hpcflow.graph.resources import Resources
@@ -17,7 +18,6 @@ from hpcflow.instance.files import write_whole
 from hpcflow.runner.launching.mpi import Share, launcher_words
 from hpcflow.runner.launching.paths import which
 
-TRIALS = "launchers.json"  # the result, in the folder
 RANKS = 2
 PATIENCE = 60  # for one launcher
 _PYTHON = "from mpi4py import MPI; print('world of', MPI.COMM_WORLD.size, flush=True)"
@@ -65,18 +65,15 @@ def advice(trials: Sequence[Trial]) -> tuple[bool, str]:
     if others:
         best = next((name for name in others if name.startswith("srun")), others[0])
         fix = f"Put this in the site file: launch: {{mpi: {best}}}"
-    return False, f"`{first.launcher}` does not suit the MPI library: {first.detail}.\n{fix}"
+    return False, f"`{first.launcher}` does not suit the MPI library: {first.detail}. {fix}"
 
 
 def _program(folder: str) -> list[str]:
-    from importlib.util import find_spec
-
     if which("mpicc", os.environ):
         write_whole(source := f"{folder}/world.c", [_C.encode()])
-        compiled = [f"{folder}/world"] if _run(["mpicc", source, "-o", f"{folder}/world"])[0] == 0 else []
-    else:
-        compiled = []
-    return compiled or ([sys.executable, "-c", _PYTHON] if find_spec("mpi4py") else [])
+        if _run(["mpicc", source, "-o", f"{folder}/world"])[0] == 0:
+            return [f"{folder}/world"]
+    return [sys.executable, "-c", _PYTHON] if find_spec("mpi4py") else []
 
 
 def _try(launcher: str, program: list[str], nodes: int) -> Trial:
@@ -114,9 +111,13 @@ def _run(argv: list[str]) -> tuple[int | None, str]:
     return process.returncode, printed
 
 
-def main(folder: str, nodes: str, configured: str = "") -> None:
-    write_whole(f"{folder}/{TRIALS}", [json.encode(try_launchers(folder, int(nodes), configured))])
+def main(folder: str, configured: str = "") -> int:
+    """End with one line, which starts with "ok:" or "failed:"."""
+    nodes = min(RANKS, int(os.environ.get("SLURM_JOB_NUM_NODES", 1)))
+    works, text = advice(try_launchers(folder, nodes, configured))
+    print(f"{'ok' if works else 'failed'}: {text}")
+    return 0 if works else 1
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]))
