@@ -26,11 +26,11 @@ MOST_COMPLETIONS = 200
 STATES = list(dict.fromkeys(state.label for state in TaskState))
 
 
-def open_run(instance: str | None) -> Run:
+def open_run(instance: str | None, skim: bool = False) -> Run:
     from hpcflow.views.reading import Run
 
     gc.disable()  # reading makes no cycles, and a large run would be searched for them again and again
-    return Run(find_instance(instance))
+    return Run(find_instance(instance), skim)
 
 
 def _complete_task(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
@@ -38,7 +38,10 @@ def _complete_task(context: click.Context, parameter: click.Parameter, start: st
 
     with contextlib.suppress(HpcflowError, OSError):
         return list(
-            islice(names_starting(open_run(context.params.get("instance")).graph, start), MOST_COMPLETIONS)
+            islice(
+                names_starting(open_run(context.params.get("instance"), skim=True).graph, start),
+                MOST_COMPLETIONS,
+            )
         )
     return []
 
@@ -149,7 +152,7 @@ def view(task: str, instance: str | None) -> None:
     from hpcflow.views.detail import show_task
     from hpcflow.views.names import find_task
 
-    run = open_run(instance)
+    run = open_run(instance, skim=True)
     show_task(run, find_task(run.graph, task))
 
 
@@ -167,6 +170,6 @@ def logs(
     from hpcflow.views.logs import show_logs
     from hpcflow.views.names import find_task
 
-    run = open_run(instance)
+    run = open_run(instance, skim=True)
     files = [STDOUT] * (stdout or not stderr) + [STDERR] * (stderr or not stdout)
     show_logs(run, find_task(run.graph, task), files, attempt, follow)

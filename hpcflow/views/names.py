@@ -39,15 +39,17 @@ def find_task(graph: TaskGraph, typed: str) -> int:
 def _ending_in(graph: TaskGraph, end: str) -> Iterator[int]:
     ends = (f".{end}", f"/{end}")
     stem = end.rstrip("0123456789")
-    for node in graph.nodes:
-        name = node.group.name
-        if stem in name and node.listed:
-            if name == end or name.endswith(ends):
-                yield from graph.tasks_of(node)
-            elif node.group.replicas:
-                cuts = (name[: at + 1] for at, letter in enumerate(name) if letter in "./")
-                tasks = (graph.find(start + end) for start in cuts)
-                yield from (task for task in tasks if task is not None and graph.node_of(task) is node)
+    # A replica's number may follow its group's name after any digit.
+    stems = tuple(f"{mark}{end[:cut]}" for cut in range(len(stem), len(end)) for mark in "./")
+    for name in graph.numbers:
+        if name == end or name.endswith(ends):
+            node = graph.named(name)
+            yield from graph.tasks_of(node) if node.listed else ()
+        elif name.endswith(stems) and (node := graph.named(name)).group.replicas and node.listed:
+            tasks = (
+                graph.find(name + end[cut:]) for cut in range(len(stem), len(end)) if name.endswith(end[:cut])
+            )
+            yield from (task for task in tasks if task is not None and graph.node_of(task) is node)
 
 
 def suggestion(graph: TaskGraph, typed: str) -> str:
@@ -57,17 +59,17 @@ def suggestion(graph: TaskGraph, typed: str) -> str:
     def nearest(node: Node) -> str:
         return node.group.task_name(min(number, len(node.states) - 1))
 
-    nodes = [node for node in graph.nodes if node.states and node.listed]
-    likely = [node for node in nodes if node.group.name.endswith(digits)] if digits else []
-    spread = nodes[:: len(nodes) // MOST_GUESSES + 1]
-    names = [nearest(node) for node in (*likely[:MOST_GUESSES], *nodes[:MOST_GUESSES], *spread)]
+    groups = list(graph.numbers)
+    likely = [name for name in groups if name.endswith(digits)] if digits else []
+    spread = groups[:: len(groups) // MOST_GUESSES + 1]
+    nodes = map(graph.named, (*likely[:MOST_GUESSES], *groups[:MOST_GUESSES], *spread))
+    names = [nearest(node) for node in nodes if node.states and node.listed]
     by_end = {re.split(r"[./]", name)[-1]: name for name in reversed(names)}
     return did_you_mean(typed, dict.fromkeys([*names, *by_end]), "`hpcflow ls` lists them.")
 
 
 def names_starting(graph: TaskGraph, start: str) -> Iterator[str]:
-    for node in graph.nodes:
-        name = node.group.name
-        if (name.startswith(start) or start.startswith(name)) and node.listed:
+    for group in graph.numbers:
+        if (group.startswith(start) or start.startswith(group)) and (node := graph.named(group)).listed:
             names = map(node.group.task_name, range(len(node.states)))
             yield from (name for name in names if name.startswith(start))

@@ -17,6 +17,7 @@ from hpcflow.instance.manifest import read_manifest
 from hpcflow.state.loading import load_state, unheard
 from hpcflow.state.run import RunState
 from hpcflow.state.tasks import Node
+from hpcflow.views.skimming import skim_state
 
 # A task with an output of the first name is a function. With both, it is a condition.
 RETURN, BRANCH = "return", "branch"
@@ -24,14 +25,16 @@ UNREAD = Raw(b'"..."')
 
 
 class Run:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, skim: bool = False) -> None:
+        """`skim` is quicker for looking at a few tasks."""
         self.layout = layout
         self.manifest = read_manifest(layout)
         self.head = live_head(layout)  # first: a head that ends meanwhile must not look interrupted
-        self.state, self.position = load_state(layout)
+        skimmed = skim_state(layout) if skim else None
+        self.state, self.position = skimmed or load_state(layout)
         self.graph = self.state.graph
         self.unheard: list[Heard] = []
-        for heard in unheard(layout, self.state):
+        for heard in () if skimmed else unheard(layout, self.state):
             self.state.apply(heard)
             self.unheard.append(heard)
 

@@ -4,9 +4,14 @@ import csv
 import io
 import json
 import re
+import shutil
 
 import pytest
 
+from hpcflow.instance.layout import Layout
+from hpcflow.state.loading import START, load_state, save_snapshot
+from hpcflow.state.run import RunState
+from hpcflow.views.skimming import skim_state
 from support import REPOSITORY, wait_until
 
 
@@ -164,3 +169,16 @@ def test_an_output_too_large_for_a_marker_is_listed_whole(user):
     assert user.tasks()["numbers"]["output"] == list(range(20_000))
     assert "19999]" in user.hpcflow("view", "numbers").stdout
     assert len(user.hpcflow("ls").stdout) < 400
+
+
+def test_a_large_run_is_skimmed_only_while_its_snapshot_is_whole(many, user):
+    shutil.copytree(many.instance, user.instance)
+    layout = Layout(str(user.instance))
+    state, position = load_state(layout)
+    save_snapshot(layout, state, position)
+    assert list(skim_state(layout)[0].graph.nodes) == state.graph.nodes
+    text = user.hpcflow("view", "child777").stdout
+    assert text.startswith("main.child777: done\n")
+    save_snapshot(layout, RunState(), START)
+    assert skim_state(layout) is None
+    assert user.hpcflow("view", "child777").stdout == text
