@@ -9,7 +9,8 @@ from hpcflow.instance import pacing
 from hpcflow.instance.journal import Ending, Record, Stopping
 from hpcflow.instance.messages import Brief, Message, Parcel
 from hpcflow.machine import Machine
-from hpcflow.state.run import Job, Runner, RunState
+from hpcflow.state.ledger import Job, Runner
+from hpcflow.state.run import RunState
 
 NEVER = float("inf")
 

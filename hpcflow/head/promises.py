@@ -11,7 +11,7 @@ from hpcflow.graph.values import END, Delivered, Key, Missing, Value
 from hpcflow.head.desk import Desk, Tell
 from hpcflow.instance.journal import Orphaned, Rejected, Woken
 from hpcflow.instance.messages import Deliver
-from hpcflow.state.run import Watch
+from hpcflow.state.ledger import Watch
 from hpcflow.state.tasks import DONE
 
 

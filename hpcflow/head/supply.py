@@ -16,7 +16,7 @@ from hpcflow.head.witness import Witness
 from hpcflow.instance import pacing
 from hpcflow.instance.journal import Submitted, Submitting
 from hpcflow.instance.messages import Brief, Leave
-from hpcflow.state.run import Job, job_name
+from hpcflow.state.ledger import Job, job_name
 from hpcflow.state.tasks import WAITING
 
 REVIEW = 0.25  # seconds between reviews

@@ -11,7 +11,7 @@ from hpcflow.head.pools import Pools
 from hpcflow.instance import pacing
 from hpcflow.instance.journal import JobEnded, JobSeen, RunnerLost, Withdrawn
 from hpcflow.instance.messages import Label, Stop
-from hpcflow.state.run import Job, job_name
+from hpcflow.state.ledger import Job, job_name
 
 LOCAL_POLL = 5.0
 MAX_BARREN = 3  # arrays in a row

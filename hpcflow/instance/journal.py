@@ -125,6 +125,7 @@ class Ended(Line):
     at: float
     why: str = ""  # if no task and no `Stopping` is the cause
     results: str = ""  # as printed
+    warnings: tuple[str, ...] = ()
 
 
 class HeadQueued(Line):

@@ -145,8 +145,8 @@ class Session:
             conclusion = Conclusion(error=str(error))
         if conclusion.error and ending == "done":
             ending = "failed"
-        for warning in conclusion.warnings:
-            say(f"warning: {warning}")
-        journal.record(Ended(ending, time.time(), conclusion.error, conclusion.text))
+        journal.record(
+            Ended(ending, time.time(), conclusion.error, conclusion.text, tuple(conclusion.warnings))
+        )
         journal.snapshot(final=True)
         save_final_summary(self.layout, state, self.epoch)

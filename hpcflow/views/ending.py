@@ -19,6 +19,8 @@ def show_ending(layout: Layout, state: RunState) -> int:
     assert ended
     if state.pasts:
         _show_failures(layout, state)
+    for warning in ended.warnings:
+        say(f"warning: {warning}")
     for why in filter(None, [stopping and stopping.why, ended.why]):
         say(f"error: {why}")
     if stopping and stopping.token:

@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 from hpcflow.graph.context import STDOUT
 from hpcflow.graph.model import REPLICA_MASK
 from hpcflow.instance.markers import Finished
-from hpcflow.state.run import describe
+from hpcflow.state.outcomes import describe
 from hpcflow.state.tasks import CANCELLED, DONE, FAILED, RUNNING, SKIPPED, Node
 from hpcflow.views.counts import LABELS
 from hpcflow.views.failures import MOST_LOGS, reason_of, tail

@@ -9,7 +9,8 @@ import re
 from hpcflow.graph.context import STDERR
 from hpcflow.graph.values import END
 from hpcflow.instance.layout import Layout
-from hpcflow.state.run import RunState, describe
+from hpcflow.state.outcomes import describe
+from hpcflow.state.run import RunState
 from hpcflow.state.tasks import FAILED
 from hpcflow.views.console import as_text, one_line
 from hpcflow.views.reading import folder_of

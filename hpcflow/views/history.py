@@ -13,7 +13,7 @@ from hpcflow.instance.journal import RECORDS, Heard, Record
 from hpcflow.instance.logs import decode_prefix, read_lines
 from hpcflow.instance.markers import MARKERS, Alive, Blocked, Finished, Hello, Leaving, Parked, Started
 from hpcflow.state.loading import journals
-from hpcflow.state.run import describe
+from hpcflow.state.outcomes import describe
 from hpcflow.state.tasks import RUNNING
 from hpcflow.views.reading import Run
 

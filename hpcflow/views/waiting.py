@@ -9,7 +9,8 @@ from hpcflow.errors import InputError
 from hpcflow.graph.model import REPLICA_MASK
 from hpcflow.graph.values import Key
 from hpcflow.site.placement import place
-from hpcflow.state.run import Job, RunState
+from hpcflow.state.ledger import Job
+from hpcflow.state.run import RunState
 from hpcflow.state.tasks import DONE, PUBLISHED, READY, WAITING, Node
 from hpcflow.units import counted
 

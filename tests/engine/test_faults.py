@@ -1,6 +1,8 @@
 """Retries by cause, and what dies around a task."""
 
+import contextlib
 import os
+import re
 import signal
 import subprocess
 
@@ -273,3 +275,89 @@ def test_a_run_is_right_through_separate_caching_mounts(user, on_slurm, mount):
     user.submit(flow)
     words = (real / "run.instance/stages/stage0/All/out.stdout").read_text().split()
     assert words == [word for replica in range(6) for word in ("1", str(replica))]
+
+
+def test_a_script_that_exits_well_after_its_child_was_killed_for_memory_is_retried(user, on_slurm):
+    """The kernel's count of such kills is imitated, in a mount namespace of the job's own."""
+    python = user.write(
+        "node-python",
+        """
+        #!/bin/sh
+        [ "$1" = inside ] || exec unshare --mount "$0" inside "$@"
+        shift && mount -t tmpfs tmpfs /sys/fs/cgroup
+        group=$(sed -n 's/^[0-9]*:memory://p' /proc/self/cgroup)
+        export EVENTS=/sys/fs/cgroup/memory$group/memory.oom_control
+        [ -n "$group" ] || EVENTS=/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/self/cgroup)/memory.events
+        mkdir -p "${EVENTS%/*}" && echo "oom_kill 0" > "$EVENTS" && exec python "$@"
+        """,
+    )
+    use_quick_site(user, f"python: {python}")
+    line = 'echo $SLURM_MEM_PER_NODE; sleep 0.1; [ $HPCFLOW_ATTEMPT != 1 ] || echo "oom_kill 1" > $EVENTS'
+    user.submit(package(user, shell("A", line, resources={"memory": "3Gi"})))
+    assert user.read("attempts/stages/stage0/A/1/out.stdout") == "3072\n"
+    assert user.read("stages/stage0/A/out.stdout") == "6144\n"
+
+
+def test_a_lost_node_costs_an_attempt_but_grows_no_request(user, start_cluster):
+    cluster = start_cluster(nodes=2)
+    user.options, user.env = ["--backend", "slurm"], {**user.env, **cluster.env}
+    task = gate("A", "echo $SLURMD_NODENAME $SLURM_MEM_PER_NODE", resources={"memory": "3Gi"})
+    head = user.start_submit(package(user, task))
+    held_tasks(user, 1)
+    node = cluster.run("squeue", "-h", "-o", "%N").strip()
+    cluster.run("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+    held_tasks(user, 2)
+    let_through(user)
+    user.finish(head)
+    assert user.read("stages/stage0/A/out.stdout").split() == [{"n1": "n2", "n2": "n1"}[node], "3072"]
+
+
+def test_a_runner_can_be_signalled_any_number_of_times(user):
+    head = user.start_submit(package(user, gate("A")))
+    runner = runner_of(*held_tasks(user, 1))
+    with contextlib.suppress(ProcessLookupError):
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) * 20:
+            os.kill(runner, number)
+    held_tasks(user, 2)
+    let_through(user)
+    user.finish(head)
+    assert user.tasks()["stage0.A"]["attempts"] == 2
+
+
+def test_a_node_whose_clock_is_wrong_changes_nothing(user, on_slurm):
+    user.write("skew/sitecustomize.py", "import time; true = time.time; time.time = lambda: true() - 86400")
+    use_quick_site(user, f"setup: [export PYTHONPATH={user.folder}/skew]")
+    user.submit(package(user, shell("A", "touch -d yesterday out.stdout"), shell("B", "true", after="A")))
+    assert "0 tasks to run" in user.hpcflow("resume", "--update").stderr
+    assert [row["attempts"] for row in user.tasks().values()] == [1, 1]
+
+
+def test_a_task_that_succeeded_on_a_retry_is_not_run_again(user):
+    flow = package(
+        user, shell("A", "test $HPCFLOW_ATTEMPT = 2"), shell("B", "test $HPCFLOW_ATTEMPT = 3", after="A")
+    )
+    user.submit(flow, "--retries", 1, expect=1)
+    user.hpcflow("resume", "--update")
+    assert [row["attempts"] for row in user.tasks().values()] == [2, 3]
+
+
+def test_cancel_finds_a_job_whose_id_no_head_ever_learnt(user, on_slurm):
+    sbatch = user.write("bin/sbatch", f'#!/bin/sh\n{installed("sbatch")} --hold "$@"\nkill -9 $PPID\n')
+    for name in ("squeue", "scancel", "scontrol"):
+        (sbatch.parent / name).symlink_to(installed(name))
+    user.env["PATH"] = f"{sbatch.parent}:{user.env['PATH']}"
+    user.submit(package(user, shell("A", "true")), expect=-9)
+    assert on_slurm.queue()
+    user.hpcflow("cancel")
+    assert on_slurm.queue() == {}
+
+
+def test_no_file_is_ever_locked(user):
+    require(installed("strace"), "needs the package strace")
+    flow = package(user, shell("A", "true", replicate=3), shell("B", "true", after="A"))
+    user.run(
+        "strace", "-f", "-o", "calls", "-e", "trace=flock,fcntl,inotify_init1,bind", "hpcflow", "submit", flow
+    )
+    calls = (user.folder / "calls").read_text()
+    assert "fcntl(" in calls
+    assert not re.search(r"flock\(|SETLK|inotify|bind\(", calls)
