@@ -143,8 +143,7 @@ def _script(site: Site, queue: Queue, array: JobArray, is_array: bool) -> str:
     if array.runners > 1:
         command = (
             *("srun", f"--nodes={array.runners}", f"--ntasks={array.runners}", "--ntasks-per-node=1"),
-            # Without --whole, a step would be confined to that many hardware threads.
-            *(f"--cpus-per-task={array.shape.cpus}", "--whole"),
+            "--whole",  # or the step would be confined to one task's cores
             # Each runner lives, leaves and dies alone.
             *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
             *("--cpu-bind=none", "--mpi=none", "--input=none"),

@@ -18,7 +18,10 @@ _BROKEN_CONTACT = (
     r"timed out|Zero Bytes|Unable to contact|Communication \w+ failure|Transport endpoint|Connection reset"
     r"|Unexpected message|Protocol authentication|Invalid authentication|slurm_load_jobs|gave no answer"
 )
-_BUSY = r"temporarily|try again|rate limit|disabled|I/O error writing|is being built|to the database"
+_BUSY = (
+    r"temporarily|try again|rate limit|disabled|I/O error writing|is being built|to the database"
+    r"|inactive or drain"
+)
 _LIMIT = rf"{RETRYING}|(Max|Grp)Submit|Resource temporarily unavailable|Too many (simultaneous )?jobs"
 _POLICY = "violates accounting/QOS policy"
 _NEVER = (

@@ -53,9 +53,10 @@ def show(name: str, option: str, ask: bool) -> None:
     metavar="MINUTES",
     help="How long the job may stay in the queue.",
 )
-def doctor(name: str, backend: str, profile: str, wait: float) -> int:
+@click.option("--mpi", is_flag=True, help="Also try the MPI launcher, in a second job of two nodes.")
+def doctor(name: str, backend: str, profile: str, wait: float, mpi: bool) -> int:
     """Prove a site with one short job, run from the current folder."""
     from hpcflow.run.doctor import examine
     from hpcflow.site.loading import choose_site
 
-    return examine(choose_site(name, backend), profile, 60 * wait)
+    return examine(choose_site(name, backend), profile, 60 * wait, mpi)

@@ -31,10 +31,12 @@ from hpcflow.views.console import as_text, indented, say, show
 
 JOB_TIME = 300
 SLOW = 10  # seconds for a parcel and its marker
+MPI_PROBE = "hpcflow.runner.launching.probe"
 _STARTED = "hpcflow: the job has started"
 # What the scheduler's words are about, and the key that sets it.
 _KEYS = {
     "TimeLimit|MaxWall|time limit is": "the partition's `min_time` and `max_time`",
+    "PartitionConfig|NodeLimit": "the partition's `nodes`, `min_time` and `max_time`",
     "account|Assoc": "`account`",
     "qos": "`qos`",
     "partition": "`partitions`",
@@ -49,7 +51,7 @@ class Finding(Exception):
         super().__init__("\n".join(filter(None, (cause, indented(as_text(evidence), "  | "), fix))))
 
 
-def examine(site: Site, profile: str, wait: float) -> int:
+def examine(site: Site, profile: str, wait: float, mpi: bool) -> int:
     """Print each check as it passes, and return the exit code."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # leave no job behind
     with contextlib.closing(open_backend(site)) as backend:
@@ -64,17 +66,35 @@ def examine(site: Site, profile: str, wait: float) -> int:
         except OSError as error:
             fix = "Run this from the folder where your runs will be."
             raise InputError(Problem(f"cannot write in the current folder: {error.strerror}.", fix)) from None
-        with folder, contextlib.closing(_Visit(site, backend, os.path.abspath(folder.name))) as visit:
+        with folder:
+            path = os.path.abspath(folder.name)
+            backend.attach(path, os.environ)
             try:
-                visit.submit(shape)
-                visit.await_start(wait)
-                visit.check_python()
-                visit.time_markers()
+                with contextlib.closing(_Visit(site, backend, path)) as visit:
+                    visit.submit(shape, probe.__name__, path)
+                    visit.await_start(wait)
+                    visit.check_python()
+                    visit.time_markers()
+                if mpi:
+                    with contextlib.closing(_Visit(site, backend, path)) as visit:
+                        visit.submit(_two_ranks(site, profile), MPI_PROBE, path, site.launch.mpi)
+                        visit.await_start(wait)
+                        visit.check_launchers()
             except Finding as finding:
                 show(f"FAILED  {indented(str(finding), ' ' * 8).lstrip()}")
                 return 1
     show("The site works from this folder.")
     return 0
+
+
+def _two_ranks(site: Site, profile: str) -> Shape:
+    """On two nodes, if the site has them."""
+    if site.backend == "fork":
+        return Shape()
+    try:
+        return place(site, Resources(ranks=2, nodes=2, profile=profile))
+    except InputError:
+        return place(site, Resources(ranks=2, profile=profile))
 
 
 def _passed(text: str) -> None:
@@ -98,7 +118,7 @@ class _Visit:
         self._poll_at, self._pause = math.inf, site.timing.soonest_poll
         self._give_up_at = math.inf  # once the job has ended, and its files have had time to appear
 
-    def submit(self, shape: Shape) -> None:
+    def submit(self, shape: Shape, module: str, *arguments: str) -> None:
         # A shell speaks first, so that a missing folder and a missing Python look different.
         shell = ("/bin/sh", "-c", f'echo {_STARTED}; exec "$@"', "sh")
         array = JobArray(
@@ -106,11 +126,10 @@ class _Visit:
             count=1,
             shape=shape,
             time=max(JOB_TIME, shape.min_time),
-            command=(*shell, self.python, "-m", probe.__name__, self.folder),
+            command=(*shell, self.python, "-m", module, *arguments),
             env=os.environ,
             folder=self.folder,
         )
-        self.backend.attach(self.folder, os.environ)
         answer = self.backend.submit(array)
         if isinstance(answer, Refused):
             if answer.kind == "unclear":
@@ -176,6 +195,17 @@ class _Visit:
         _passed(f"markers arrive: {format_time(typical)} there and back, {format_time(max(trips))} at worst")
         if typical > SLOW:
             say("warning: each dependent task may wait that long. A parallel filesystem would be quicker.")
+
+    def check_launchers(self) -> None:
+        def verdict() -> re.Match[str] | None:
+            return re.search(r"^(ok|failed): (.*)$", self._log(), re.MULTILINE)
+
+        self._until(verdict, JOB_TIME)
+        if not (found := verdict()):
+            raise Finding("the trial of MPI did not finish.", "Check `launch` in the site file.", self._log())
+        if found[1] != "ok":
+            raise Finding(found[2], "")
+        _passed(found[2])
 
     def close(self) -> None:
         if self.job:

@@ -45,7 +45,7 @@ def test_doctor_proves_a_site_with_one_job_and_leaves_nothing(user, site):
         ("python: {bare}", "cannot import hpcflow", "Install hpcflow"),
         ("setup: [module load nothing]", "module load nothing", "Correct `setup`"),
         ("partition: nope", "Invalid partition", "check `partitions`"),
-        ("partitions: {{debug: {{min_time: 10, max_time: 1h}}}}", "PartitionTimeLimit", "`max_time`"),
+        ("partitions: {{debug: {{min_time: 10, max_time: 1h}}}}", "can never start: Partition", "`max_time`"),
         ("sbatch: {{hold: true}}", "still in the queue (JobHeld", "--wait"),
     ],
 )

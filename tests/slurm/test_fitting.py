@@ -164,7 +164,8 @@ def test_a_request_that_can_never_run_is_refused_before_submission(user, rule, o
 def test_a_job_that_would_be_pending_for_ever_is_reported_with_its_reason(user):
     use_quick_site(user, "partitions: {debug: {max_time: 1h}}")
     assert (
-        "PartitionTimeLimit" in user.submit(package(user, shell("T", "true", walltime=30)), expect=1).stderr
+        "The scheduler says: Partition"
+        in user.submit(package(user, shell("T", "true", walltime=30)), expect=1).stderr
     )
     assert user.cluster.queue() == {}
 

@@ -64,7 +64,7 @@ def test_both_ways_make_the_same_job(newcomer, start_cluster, whole):
     fields = "Account,Partition,TimeLimit,NumNodes,NumCPUs,cpus-per-task,tres-alloc:200,Requeue,Comment"
     jobs = []
     for interface in ("commands", "pyslurm"):
-        user.instance = user.folder / interface
+        user.instance, user.options = user.folder / interface, ["--backend", "slurm"]
         use_quick_site(
             user,
             f"slurm: {{interface: {interface}}}",
