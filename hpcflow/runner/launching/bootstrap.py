@@ -1,12 +1,13 @@
 """The script that another Python runs to become a guest: `bootstrap.py CHANNEL RANKS LAUNCHER PACKAGE...`.
 
 It borrows hpcflow from the worker's Python, and those of its dependencies that this one lacks. Any
-version of Python must be able to read this file, to say what is wrong.
+Python 3 must be able to read this file, to say what is wrong.
 """
 
 # mypy: allow-untyped-defs, allow-untyped-calls
 import os
 import sys
+from importlib.machinery import PathFinder
 
 
 class Lender:
@@ -14,8 +15,6 @@ class Lender:
         self.parents = {os.path.basename(folder): os.path.dirname(folder) for folder in folders}
 
     def find_spec(self, name, path=None, target=None):
-        from importlib.machinery import PathFinder
-
         return PathFinder.find_spec(name, [self.parents[name]]) if name in self.parents else None
 
 
