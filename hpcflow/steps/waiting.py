@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from hpcflow.graph.values import END, Key, Missing
@@ -57,17 +58,29 @@ class as_completed(Generic[T]):
     The order is recorded, so a replay sees the same. More can be `add`ed during the loop. Up to
     `allow_failed` that fail are left out and do not fail the run; any more are given back, and raise
     StepFailed when they are read. Those that this step cancelled are left out.
+
+    With `at_once`, `items` is read only as far as keeps so many under way. So a generator can choose
+    each child in the light of the results so far.
     """
 
-    def __init__(self, items: Iterable[T] = (), *, allow_failed: int = 0) -> None:
+    def __init__(self, items: Iterable[T] = (), *, allow_failed: int = 0, at_once: int | None = None) -> None:
+        if at_once is not None and at_once < 1:
+            raise ValueError(f"at_once must be at least 1, but is {at_once}.")
+        if isinstance(items, Mapping):
+            raise TypeError("as_completed takes steps or their outputs, but got a dict. Give its .values().")
         self._execution = current()
         self._allowance = allow_failed
         self._awaited: dict[Key, list[tuple[int, list[Key], T]]] = {}  # by the value that each lacks
         self._finished: list[tuple[int, int, list[Key], T]] = []  # a heap
-        self._added = 0
+        self._added = self._taken = 0
+        self._unread, self._at_once = iter(items), at_once
         self._noticed = len(self._execution.arrivals)
         self._in_step = True  # the head has answered since the last addition
-        for item in items:
+        self._top_up()
+
+    def _top_up(self) -> None:
+        room = self._at_once and max(0, self._at_once - (self._added - self._taken))
+        for item in islice(self._unread, room):
             self.add(item)
 
     def add(self, item: T) -> None:
@@ -95,6 +108,7 @@ class as_completed(Generic[T]):
     def __next__(self) -> T:
         execution = self._execution
         while True:
+            self._top_up()
             for key in execution.arrivals[self._noticed :]:
                 for waiting in self._awaited.pop(key, ()):
                     self._place(*waiting)
@@ -107,6 +121,7 @@ class as_completed(Generic[T]):
                 raise StopIteration
             else:
                 _, _, keys, item = heapq.heappop(self._finished)
+                self._taken += 1
                 if not self._is_left_out(keys):
                     return item
 
