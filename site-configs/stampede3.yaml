@@ -2,6 +2,7 @@
 # Checked against these pages as of August 2026:
 #   https://docs.tacc.utexas.edu/hpc/stampede3/  (nodes, queues, sbatch options, accounting)
 #   https://docs.tacc.utexas.edu/basics/conduct/  (polling)
+#   https://docs.tacc.utexas.edu/aiml/containers/
 #
 # Run from $SCRATCH, on a login node: compute nodes cannot submit jobs. Each job is charged
 # 15 minutes at least. With several projects, name one in ~/.config/hpcflow/sites/stampede3.yaml:

@@ -51,7 +51,7 @@ def show_jobs(workflow: Workflow, settings: Settings) -> None:
         for pool, members in by_pool.items():
             if pool.shape.local or not (arrays := _arrays(settings, _widest(members, levels))):
                 continue
-            show(f"\nThe most jobs at a time for {_names(members)}:")
+            show(f"\nThe first jobs for {_names(members)}:")
             alike: dict[tuple[int, int, float], list[Submitting]] = {}
             for array in arrays:
                 alike.setdefault((array.count, array.runners, array.time), []).append(array)

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from importlib.util import find_spec
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -23,6 +24,7 @@ MAX_EXTENDS = 20
 MAX_NUMBER = 10**18
 _UNLIMITED = ("unlimited", "infinite", "none")
 _NEVER_ZERO = ("file_operations", "poll", "soonest_poll", "heartbeat", "silence", "command")
+_BACKENDS = ("fork", "slurm", "dask")
 _SLURM_KEYS = {"account", "qos", "partition", "partitions", "profiles", "sbatch", "slurm"}
 # Where a key belongs, for one that is written in the wrong place.
 _HOMES = {"limits": Limits, "timing": Timing, "partitions: NAME": Queue}
@@ -171,6 +173,10 @@ class _Reader:
         return options
 
     def check_references(self, site: Site) -> None:
+        if not (site.backend.isidentifier() and find_spec(f"hpcflow_{site.backend}")):
+            fix = did_you_mean(site.backend.lower(), _BACKENDS, f"Choose one of: {', '.join(_BACKENDS)}.")
+            where = self.places.get(("backend",), "")
+            self.problems.append(Problem(f"there is no backend named {site.backend!r}.", fix, where))
         known = [*site.profiles, *site.partitions]
         for pattern, rule in site.tasks.items():
             # A name that the file lacks may still be one of the cluster's partitions.

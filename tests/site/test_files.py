@@ -84,6 +84,7 @@ def test_a_time_in_an_sbatch_option_stays_as_written(read):
     ("text", "line", "words"),
     [
         ("backend: slurm\nlimits:\n  submited_jobs: 5", 3, "Did you mean 'submitted_jobs'?"),
+        ("backend: Slurm", 1, "Did you mean 'slurm'?"),
         ("acount: a", 1, "Did you mean 'account'?"),
         ("backend: slurm\narray_size: 5", 2, "belongs under `limits:`"),
         ("limits:\n  array_size: -1", 2, "whole number"),

@@ -1,11 +1,13 @@
 """Fitting work into the jobs that a centre allows."""
 
 import os
+import signal
+import time
 from collections import Counter
 
 import pytest
 
-from packages import gate, held_tasks, package, shell, use_quick_site
+from packages import alive, gate, held_tasks, package, runner_of, shell, use_quick_site
 from support import wait_until
 
 NOTE = 'echo %(replica)s >> "$INSTANCE_DIR/ledger"'
@@ -200,3 +202,47 @@ def test_a_head_inside_a_job_passes_on_none_of_its_variables(member):
     member.run("srun", "--mem-per-cpu=100", "--gres=gpu:1", "--cpu-bind=cores", *head)
     assert [line.split()[0] for line in member.ledger()] == ["2"] * 8
     assert not any("100" in line for line in member.ledger())
+
+
+@pytest.mark.parametrize("victim", ["runner", "node"])
+def test_a_job_of_several_nodes_outlives_one_of_them(member, victim):
+    use_quick_site(member, "partition: whole", "limits: {submitted_jobs: 1}")
+    note = 'echo $$ $SLURMD_NODENAME $SLURM_NODEID >> "$INSTANCE_DIR/ledger"; '
+    component = gate("T", replicate=8)
+    component["command"]["arguments"] = component["command"]["arguments"].replace("echo $$", note + "echo $$")
+    head = member.start_submit(package(member, component))
+    held_tasks(member, 8)
+    pid, node, _ = next(line.split() for line in member.ledger() if line.endswith(" 1"))
+    if victim == "runner":
+        os.kill(runner_of(int(pid)), signal.SIGKILL)
+    else:
+        member.cluster.run("scontrol", "update", f"nodename={node}", "state=down", "reason=test")
+    try:
+        wait_until(lambda: not alive(int(pid)))
+        (member.instance / "open").touch()
+        member.finish(head)
+    finally:
+        member.cluster.run("scontrol", "update", f"nodename={node}", "state=resume", check=False)
+    assert Counter(task["attempts"] for task in member.tasks().values()) == {1: 4, 2: 4}
+
+
+COUNT_FILE_OPERATIONS = """
+    import os, sys
+    if "submit" in sys.orig_argv:
+        log = os.open("operations", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        sys.addaudithook(lambda event, _: event.startswith(("open", "os.")) and os.write(log, b"."))
+"""
+
+
+def test_the_head_spares_the_filesystem_while_long_tasks_run(user):
+    user.env["PYTHONPATH"] = str(user.write("lib/sitecustomize.py", COUNT_FILE_OPERATIONS).parent)
+    head = user.start_submit(package(user, gate("T", replicate=8)))
+    held_tasks(user, 8)
+    time.sleep(2)
+    log = user.folder / "operations"
+    began, before = time.monotonic(), log.stat().st_size
+    time.sleep(4)
+    # Each file that is opened is also read and closed. A slow machine can only lower this rate.
+    assert before > 0 and 3 * (log.stat().st_size - before) / (time.monotonic() - began) < 50
+    (user.instance / "open").touch()
+    user.finish(head)
