@@ -16,7 +16,7 @@ from hpcflow.graph.context import STDOUT
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import find_instance, read_manifest
 from hpcflow.run import control, errand, resume, start
-from hpcflow.run.keywords import PathLike, Workflow, front_end_of, request_for, run_options
+from hpcflow.run.keywords import PathLike, Values, Workflow, front_end_of, request_for, run_options
 from hpcflow.run.results import outputs_of, results_of
 from hpcflow.steps.naming import ROOT
 from hpcflow.views import reading
@@ -96,19 +96,21 @@ class Run:
         return self
 
     def update(
-        self, step: Workflow | None = None, values: Mapping[str, object] | None = None, /, **keywords: Any
+        self, step: Workflow | Values | None = None, values: Values | None = None, /, **keywords: Any
     ) -> Run:
         """Take up edits and new values, as `hpcflow resume --update` does. Other values stay.
 
         After editing the cells that define a run's steps, give its root step again.
         """
+        if isinstance(step, Mapping):
+            step, values = None, step
         manifest = read_manifest(self._layout)
         request, options, bundle = request_for(manifest.front_end, step, values or {}, keywords, manifest)
         errand.send(partial(resume.resume, self._layout, options, resume.Resumption(update=request)), bundle)
         return self
 
 
-def submit(workflow: Workflow, values: Mapping[str, object] | None = None, /, **keywords: Any) -> Run:
+def submit(workflow: Workflow, values: Values | None = None, /, **keywords: Any) -> Run:
     """Start a run in the background, where it outlives this process.
 
     `workflow` is a Step class, or the path of a Python file or a FlowIR package. These keywords are the

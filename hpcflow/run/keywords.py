@@ -22,6 +22,7 @@ from hpcflow.usercode.values import as_json
 
 PathLike = str | os.PathLike[str]
 Workflow = type[Step] | PathLike
+Values = Mapping[str, object]
 
 _OPTIONS = ("site", "backend", "instance", "slots", "keep_going", "retries")
 _LEAST = {"slots": 1, "retries": 0}
@@ -46,7 +47,7 @@ def front_end_of(workflow: object) -> str:
 def request_for(
     front_end: str,
     workflow: Workflow | None,
-    values: Mapping[str, object],
+    values: Values,
     keywords: Mapping[str, Any],
     updated: Manifest | None = None,
 ) -> tuple[Request, RunOptions, Bundle | None]:

@@ -18,6 +18,7 @@ from hpcflow.errors import InputError, Problem
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
 from hpcflow.usercode.sources import Sources
+from hpcflow.usercode.values import reduce_code
 
 BUNDLED = "(given in Python)"  # as the text of a setting, until a later --set replaces it
 
@@ -91,10 +92,12 @@ def _dump(bundle: Bundle, obj: object, label: str) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
-            if isinstance(obj, CodeType) and obj.co_filename not in bundle.cells:
-                text = "".join(linecache.getlines(obj.co_filename))
-                bundle.cells[obj.co_filename] = text.encode(errors="replace")
-            elif isinstance(obj, ModuleType | FunctionType | type):
+            if isinstance(obj, CodeType):
+                if obj.co_filename not in bundle.cells:
+                    text = "".join(linecache.getlines(obj.co_filename))
+                    bundle.cells[obj.co_filename] = text.encode(errors="replace")
+                return reduce_code(obj)
+            if isinstance(obj, ModuleType | FunctionType | type):
                 module = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
                 bundle.modules.add(str(module).partition(".")[0])
             return super().reducer_override(obj)

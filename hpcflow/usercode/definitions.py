@@ -12,10 +12,10 @@ import ast
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from hashlib import blake2b
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import NamedTuple
 
 from hpcflow.usercode.importing import Code, active_code
@@ -38,6 +38,22 @@ def reach(definition: object) -> Reach | None:
     places = (_place(each) for each in getattr(definition, "__mro__", [definition]))
     own = frozenset(place for place in places if place[0] in code.sources.files)
     return _reach(code, own) if own else None
+
+
+def imported_by(functions: Iterable[CodeType]) -> str:
+    """The digest of the user's modules that functions with no source import as they run."""
+    import dis
+
+    code, names = active_code(), set()
+    for function in functions:
+        module = ""
+        for instruction in dis.get_instructions(function):
+            if instruction.opname == "IMPORT_NAME":
+                names.add(module := instruction.argval)
+            elif instruction.opname == "IMPORT_FROM":
+                names.add(f"{module}.{instruction.argval}")
+    paths = set(filter(None, map(code.sources.find_module, names))) if code else ()
+    return _reach(code, frozenset((path, _ALL) for path in paths)).digest if code and paths else ""
 
 
 def _place(definition: object) -> tuple[str, str]:

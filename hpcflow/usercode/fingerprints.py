@@ -152,4 +152,6 @@ def _unnamed(obj: Any) -> Iterable[object]:
         name: obj.__globals__[name] for code in codes for name in code.co_names if name in obj.__globals__
     }
     cells = [cell.cell_contents for cell in obj.__closure__ or () if cell != CellType()]
-    return obj.__code__, obj.__defaults__, obj.__kwdefaults__, used, cells
+    from hpcflow.usercode.definitions import imported_by
+
+    return obj.__code__, obj.__defaults__, obj.__kwdefaults__, used, cells, imported_by(codes)

@@ -7,10 +7,9 @@ import os
 import traceback
 from importlib.util import decode_source
 
-import hpcflow
 from hpcflow.usercode.importing import active_code
 
-_OURS = (os.path.dirname(hpcflow.__file__) + os.sep, "<frozen importlib")
+_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen importlib")
 
 
 def user_traceback(error: BaseException) -> str:

@@ -7,13 +7,16 @@ notebook, from inside a function, or as a lambda.
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
+import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from msgspec import Raw, json
 
+from hpcflow.errors import HpcflowError
 from hpcflow.graph.model import NULL
 from hpcflow.graph.values import INLINE_LIMIT, Key, Value
 from hpcflow.instance.blobs import blob_path, store_blob
@@ -46,6 +49,21 @@ def same(obj: object) -> object:
     return obj
 
 
+def reduce_code(code: CodeType) -> Any:
+    """Unlike cloudpickle's way, this keeps the file's name for tracebacks, and notes the Python."""
+    return _load_code, (sys.version_info[:2], marshal.dumps(code))
+
+
+def _load_code(version: tuple[int, int], data: bytes) -> object:
+    if version != sys.version_info[:2]:
+        raise HpcflowError(
+            "code from a notebook, or from inside a function, runs only under the Python that sent it, "
+            f"{'.'.join(map(str, version))}, but this is {sys.version.split()[0]}.\n"
+            "  Define it at the top level of a file, and import it."
+        )
+    return marshal.loads(data)
+
+
 class _Packing:
     """What both picklers add to `pickle`."""
 
@@ -58,6 +76,8 @@ class _Packing:
             return Pending, tuple(obj)
         if kind is FunctionType or issubclass(kind, type):
             return NotImplemented if is_importable(obj) else self.whole(obj)
+        if kind is CodeType:
+            return reduce_code(obj)
         if hasattr(kind, "_sent_as_"):
             return same, (obj._sent_as_(),)
         return NotImplemented

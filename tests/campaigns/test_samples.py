@@ -1,4 +1,5 @@
 from cluster import installed, require
+from packages import use_quick_site
 
 
 def test_new_samples_run_only_their_own_tasks_and_the_table(anywhere, copy_example, full_size):
@@ -6,6 +7,8 @@ def test_new_samples_run_only_their_own_tasks_and_the_table(anywhere, copy_examp
     user = anywhere
     copy_example("samples")
     user.env["MODULEPATH"] = str(user.folder / "modules")
+    if not full_size:
+        use_quick_site(user, idle=1)
     first, then = (100, 120) if full_size else (10, 12)
     user.run("./prepare", first)
     user.submit("pipeline.py")

@@ -5,6 +5,7 @@ import pytest
 
 from cluster import installed, require
 from launch.network import Network, PrivateCluster, PrivateUser
+from packages import use_quick_site
 
 
 @pytest.fixture(params=["fork", "slurm"])
@@ -27,6 +28,8 @@ def with_mpi(request, tmp_path):
 def test_the_sweep_names_its_failed_rows_and_plots_the_rest(with_mpi, copy_example, full_size):
     user = with_mpi
     copy_example("sweep")
+    if not full_size:
+        use_quick_site(user, idle=1)
     rows, failing = (200, ["row003", "row077", "row158"]) if full_size else (5, ["row003"])
     table = (user.folder / "rows.csv").read_text().splitlines()[: rows + 1]
     (user.folder / "rows.csv").write_text("\r\n".join(table), encoding="utf-8-sig")  # as Excel saves it
