@@ -86,9 +86,12 @@ class Command(Step):
     def _value(self, field: str, paths: Mapping[str, str]) -> Any:
         name = _first_name(field)
         known = {"resources": current().ctx.resources, **vars(self), **paths}
-        return Formatter().get_field(
-            field, (), {name: known[name] if name in known else getattr(self, name)}
-        )[0]
+        whole = known[name] if name in known else getattr(self, name)
+        try:
+            return Formatter().get_field(field, (), {name: whole})[0]
+        except (LookupError, AttributeError, TypeError) as error:
+            cause = f"{name} has only {', '.join(map(repr, whole))}" if isinstance(whole, Mapping) else error
+            raise HpcflowError(f"{type(self).__name__} uses {{{field}}}, but {str(cause)[:500]}.") from None
 
     def _output_path(self, output: Output[Any]) -> str:
         parts = split(_path(output), self._knows)

@@ -8,11 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 _FIELD = r"\{(?P<field>[A-Za-z_]\w*(?:\.\w+|\[[^\]{}]+\])*)(?::(?P<spec>[^{}]*))?\}"
 _SYNTAX = re.compile(
-    r"""\\.|\$\(\(|\(\(|\)\)|\$\(|\$'|(?<![^\s;])\#|<<<"""
-    r"""|<<-?[ \t]*(?P<quote>['"\\]?)(?P<end>\w+)['"]?|[()'"`\n]""",
+    r"""\\.|\$\(\(|\(\(|\)\)|\$[({']|(?<![^\s;])\#|<<<|\bcase(?=\s)"""
+    r"""|<<-?[ \t]*(?P<quote>['"\\]?)(?P<end>\w+)['"]?|[()}'"`\n]""",
     re.DOTALL,
 )
-_CLOSERS = {"'": "'", "$'": "'", '"': '"', "`": "`", "#": "\n", "(": ")", "$(": ")", "((": "))", "$((": "))"}
+_CLOSERS = {"'": "'", "$'": "'", '"': '"', "`": "`", "#": "\n", "${": "}"}
+_CLOSERS |= {"(": ")", "$(": ")", "((": "))", "$((": "))"}
+_NO_QUOTING = {"`", "((", "$((", "${"}
+_SUBSTITUTION = re.compile(r"(?<!\\)(?:\$\((?![^()]*\))|\$\{(?![^{}]*\})|`)")  # one that may be open
+_UNQUOTABLE = (
+    "it needs quoting, which is not possible in that place. "
+    'Assign it first, as in x={name}, and use "$x" there'
+)
 
 
 def split(template: str, is_known: Callable[[str], bool]) -> Iterator[tuple[str, str, str]]:
@@ -41,6 +48,8 @@ class Line:
         self.text = ""
         self._open: list[str] = []
         self._documents: list[tuple[str, bool]] = []  # each here-document's last line, and if it expands
+        self._document_at = 0
+        self._is_lost = False  # the ) of a case pattern looks like the end of a substitution
 
     def add_syntax(self, text: str) -> None:
         at = len(self.text)
@@ -66,14 +75,17 @@ class Line:
             return 0 if inside == "#" else len(closer)
         if inside in ("'", "#"):
             return 1
-        if inside in ("$'", "`") or (inside == '"' and token not in ("$(", "$((", "`")):
+        if inside in ("$'", "`") or (inside == '"' and token not in ("$(", "$((", "${", "`")):
             return 2 if token[0] == "\\" else 1
-        if token in _CLOSERS:
+        if token == "case":
+            self._is_lost |= '"' in self._open
+        elif token in _CLOSERS:
             self._open.append(token)
         elif match["end"] and not inside.endswith("(("):
             self._documents.append((match["end"], not match["quote"]))
         elif token == "\n" and self._documents:
             self._open.append("<<")
+            self._document_at = match.end()
         return len(token)
 
     def add_words(self, words: Sequence[str]) -> None:
@@ -81,19 +93,20 @@ class Line:
         inside, joined = self._open[-1] if self._open else "", " ".join(words)
         if "\0" in joined:
             raise ValueError("it holds a NUL character")
+        is_plain = all(shlex.quote(word) == word for word in words)
         if inside == "<<":
             last, expands = self._documents[0]
             if last in (self.text.rpartition("\n")[2] + joined).replace("\t", "").split("\n"):
                 raise ValueError(f"it would end the here-document at {last}")
+            if expands and not is_plain and _SUBSTITUTION.search(self.text, self._document_at):
+                raise ValueError(_UNQUOTABLE)
             self.text += re.sub(r"[\\$`]", r"\\\g<0>", joined) if expands else joined
-        elif inside == "#":
+        elif inside == "#" and not self._is_lost:
             self.text += joined.replace("\n", " ")
-        elif all(shlex.quote(word) == word for word in words):
+        elif is_plain:
             self.text += joined
-        elif {"`", "((", "$(("} & set(self._open) or self.text.endswith(("\\", "$")):
-            raise ValueError(
-                "it needs quoting, which is not possible in backticks, in arithmetic or after $ or \\"
-            )
+        elif self._is_lost or _NO_QUOTING & set(self._open) or self.text.endswith(("\\", "$")):
+            raise ValueError(_UNQUOTABLE)
         elif inside in ("'", "$'", '"'):
             self.text += _CLOSERS[inside] + shlex.quote(joined) + inside
         else:

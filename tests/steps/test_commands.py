@@ -121,6 +121,8 @@ PLACES = [
     'printf %s "$(printf %s. "{x}")" | head -c -1',
     'printf %s "$(printf %s. {x})" | head -c -1',
     ": $((1 << 2)) \"it's\" '\"' ${#PATH}; printf %s {x}",
+    ': "${HOME}" ${PATH%%:*} "in case of"; case a in a) printf %s {x};; esac',
+    "head -1 <<END >/dev/null\n$(true) ${HOME} {x}\nEND\nprintf %s {x}",
     "head -c -1 <<END\n{x}\nEND",
     "head -c -1 <<'END'\n{x}\nEND",
     ": <<END\nit's\nEND\nprintf %s {x}",
@@ -135,7 +137,17 @@ def test_values_stay_text_wherever_they_stand(word):
     assert done.stdout.split("\0") == [word] * len(PLACES)
 
 
-@pytest.mark.parametrize("template", ["echo `echo {x}`", "echo $(( {x} ))", "cat <<b\n{x}\nb"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "echo `echo {x}`",
+        "echo $(( {x} ))",
+        "cat <<b\n{x}\nb",
+        'echo "${UNSET:-{x}}"',
+        'echo "$(case a in a) echo {x};; esac)"',
+        "cat <<END\n$(wc {x})\nEND",
+    ],
+)
 def test_places_that_no_quoting_can_protect(template):
     assert "12" in filled(template, "12")
     with pytest.raises(ValueError, match=r"quoting|here-document"):
