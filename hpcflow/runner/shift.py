@@ -27,6 +27,7 @@ _STREAMS = [
     for number, name in ((1, STDOUT), (2, STDERR))
 ]
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_LAUNCHER_GRACE = 5.0
 Streams = Sequence[tuple[Any, ...]]  # file actions of posix_spawn
 
 
@@ -70,6 +71,8 @@ class Shift:
             return pid, None
         self.attend(pid)
         _, status, usage = os.wait4(pid, 0)
+        if self.resources.ranks > 1 and (self.link.signalled or self.link.board.verdict != "ok"):
+            _await_group(pid)  # a shell has died at once, and its launcher is still ending the ranks
         end_group(pid)
         self.attend(0)
         return self.judge(outcome_of(status), time.monotonic() - began), usage
@@ -145,6 +148,14 @@ class Shift:
                 raise FileNotFoundError(errno.ENOENT, "it is not on the task's PATH")
             self._programs[name, path] = found
         return self._programs[name, path]
+
+
+def _await_group(pid: int) -> None:
+    deadline = time.monotonic() + _LAUNCHER_GRACE
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        while time.monotonic() < deadline:
+            os.killpg(pid, 0)
+            time.sleep(0.02)
 
 
 def end_group(pid: int) -> None:

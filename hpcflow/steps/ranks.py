@@ -14,7 +14,7 @@ KEEP_LAUNCHER = 'hpcflow_launcher=("$@"); set --\n'
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _COMPOUND = re.compile(r"[;|\n]|(?<![<>])&(?!>)|^(\w+=|[(]|time\s)")
 _OWN_LAUNCHER = re.compile(r"(?<![^\s/;&|(])(mpirun|mpiexec|srun|ibrun)\s")
-_BASH_OR_SH = 'command -v bash >/dev/null && exec bash "$0"; exec sh "$0"'
+_BASH_OR_SH = 'command -v bash >/dev/null && exec bash "$@"; exec sh "$@"'
 
 
 def with_launcher(line: str, step: str, image: str) -> str:
@@ -31,6 +31,10 @@ def with_launcher(line: str, step: str, image: str) -> str:
 
 
 def run_script(ctx: Context, script: str) -> Outcome:
-    if ctx.resources.ranks > 1:
-        return ctx.run(["bash", script], os.environ, launches=True)
-    return ctx.run(["sh", "-c", _BASH_OR_SH, script] if ctx.resources.image else ["bash", script], os.environ)
+    resources, arguments = ctx.resources, [script]
+    if resources.signal:
+        # The signal is for the script's programs. Bash would die of it, and they would then be killed.
+        arguments = ["-c", f'trap : {resources.signal_number}; trap "exit 143" TERM; . "./$0"', script]
+    if resources.image and resources.ranks == 1:
+        return ctx.run(["sh", "-c", _BASH_OR_SH, "sh", *arguments], os.environ)
+    return ctx.run(["bash", *arguments], os.environ, launches=resources.ranks > 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import pickletools
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from hpcflow.instance.blobs import blob_path
 
 MOST_BINDS = 100
 MOST_ENTRIES = 20_000  # of one folder that are looked at for links
+MOST_OPERATIONS = 1_000_000  # of one pickle that are looked at for paths
 MOST_HOPS = 40
 # The image has its own of these, and of all below them.
 _SYSTEM = tuple(
@@ -43,8 +45,6 @@ def inputs_of(ctx: Context) -> Iterator[str]:
 
 def _texts_in(root: str, value: Value) -> list[str]:
     """Read without unpickling, which may need what only the image has."""
-    import io
-
     texts: list[str] = []
     with open(blob_path(root, value.blob), "rb") if value.blob else io.BytesIO(value.data) as file:
         if file.read(1) == b"\x80":
@@ -53,7 +53,7 @@ def _texts_in(root: str, value: Value) -> list[str]:
             file.readline()  # the names of its buffers
         with contextlib.suppress(ValueError):  # not a pickle
             parts = ""  # a pathlib.Path is pickled as its parts
-            for operation, text, _ in pickletools.genops(file):
+            for operation, text, _ in islice(pickletools.genops(file), MOST_OPERATIONS):
                 if isinstance(text, str):
                     parts = os.path.join(parts, text) if parts or text == "/" else ""
                     texts += [text] if text.startswith("/") else []
@@ -72,7 +72,7 @@ def links_in(folder: str) -> list[str]:
 def binds_for(folders: Iterable[str], inputs: Iterable[str], home: str) -> list[str]:
     """`folders`, and enough to reach each input through its links. None lies inside another."""
     shared = {*_SHARED, home, os.path.realpath(home)}
-    wanted = {path for folder in folders for path in (folder, os.path.realpath(folder))}
+    wanted = {path for folder in folders for path in (folder, os.path.realpath(folder))} - {"/"}
     given = {os.path.normpath(path) for path in inputs if "\0" not in path and os.path.exists(path)} - shared
     given = {path for path in given if not f"{path}/".startswith(_SYSTEM)}
     for path in {hop for one in given for each in (one, *links_in(one)) for hop in _hops(each)}:

@@ -150,7 +150,7 @@ def _serve_as_rank(folder: str, ranks: int, launcher: str) -> None:
         visit = Visit(task, pipes, world)
         outcome = _perform(visit)
         if outcome.reason != "ok" or outcome.then:
-            _fail(folder, rank, replace(outcome, error=f"On rank {rank} of {ranks}:\n{outcome.error}"))
+            _fail(folder, rank, replace(outcome, error=_placed(outcome.error, f"on rank {rank} of {ranks}")))
         if not mpi.Is_finalized():
             _meet(ours, visit.children)
         if pipes:
@@ -160,6 +160,12 @@ def _serve_as_rank(folder: str, ranks: int, launcher: str) -> None:
     except Exception as error:
         _fail(folder, rank, outcome_of_error(error))
     leave(0)
+
+
+def _placed(error: str, place: str) -> str:
+    if error.startswith("Traceback"):
+        return error.replace("Traceback", f"Traceback {place}", 1)
+    return error and f"{place}: {error}"
 
 
 def _meet(ranks: Any, children: set[str]) -> None:

@@ -179,7 +179,7 @@ def _explain(guest: Guest, launcher: str) -> Outcome:
     if launcher:
         text = (
             f"`{launcher}` ended {how} before the ranks had started.\n"
-            "  If it does not suit the MPI library, `hpcflow doctor` finds a launcher that does."
+            "  If it does not suit the MPI library, `hpcflow doctor --mpi` finds a launcher that does."
         )
         return Outcome("setup", ended.exit_code, text)
     return Outcome("setup", ended.exit_code, f"its Python did not start: that ended {how}.")

@@ -25,6 +25,6 @@ def shows_mismatch(printed: str) -> bool:
 def mismatch(launcher: str, evidence: str = "") -> Outcome:
     text = (
         f"its ranks did not find each other{evidence}: `{launcher}` does not suit its MPI library.\n"
-        "  `hpcflow doctor` finds one that does. Name it in the site file, as `launch: {mpi: LAUNCHER}`."
+        "  `hpcflow doctor --mpi` finds a launcher that does, to name in the site file."
     )
     return Outcome("setup", error=text, then="fail")

@@ -84,6 +84,7 @@ def launcher_words(
         settings.update(_UNBOUND if share.nodes == 1 or resources.cpus > 1 else {})
     elif program == "srun":
         unset = [word for name in _INHERITED_BY_SRUN if name in env for word in ("-u", name)]
+        unset += ["-u", "SLURM_MPI_TYPE"] * (env.get("SLURM_MPI_TYPE") == "none")  # the runner's own
     if "{ranks}" not in launcher:
         words += fill(_counts_for(program, share), counts, "the MPI launcher")
     assignments = [f"{name}={value}" for name, value in settings.items() if name not in env]
