@@ -32,7 +32,8 @@ class DaskBackend(Backend):
         self._folder, self._env = folder, env
 
     def survey(self) -> Site:
-        return survey.survey(self.site)
+        self.site = survey.survey(self.site)
+        return self.site
 
     def preview(self, array: JobArray) -> str:
         task = f"A Dask task runs: {super().preview(array)}"
@@ -46,8 +47,11 @@ class DaskBackend(Backend):
         if self._keeper is None or self._keeper[1].poll() is not None:
             self._keeper = self._start_keeper(array.token)
         box = self._keeper[0]
-        box.describe(array)
-        _send(box, Start(array.token, array.count, array.shape.partition, array.shape.cores))
+        try:
+            box.describe(array)
+            _send(box, Start(array.token, array.count, array.shape.partition, array.shape.cores))
+        except FileNotFoundError:
+            return Refused("busy", "the Dask cluster is being replaced.")
         return job_ids(array.token, array.count)
 
     def poll(self, prefix: str, known: Mapping[JobKey, str]) -> Queue:

@@ -34,12 +34,12 @@ class Cluster:
 
     async def provide(self, jobs: list[Job], workers: dict[str, int]) -> None:
         """Give waiting jobs a worker, or a reason, or end them. `workers` has the threads at each address."""
-        free = Counter(workers)
+        free, smallest_first = Counter(workers), sorted(workers, key=workers.__getitem__)
         for job in jobs:
             free[job.worker] -= job.cores
         for job in jobs:
             if job.is_waiting:
-                job.worker = next((address for address in workers if free[address] >= job.cores), "")
+                job.worker = next((address for address in smallest_first if free[address] >= job.cores), "")
                 free[job.worker] -= job.cores
                 job.reason = "" if job.worker else "no Dask worker has room"
 

@@ -31,8 +31,6 @@ def as_exports(env: Mapping[str, str]) -> str:
 
 def setup_lines(lines: tuple[str, ...]) -> list[str]:
     """The site's set-up lines, each of which stops the job if it fails."""
-    complaint = "hpcflow: this set-up line of the site file failed: "
-    return [
-        f"eval {shlex.quote(line)} || {{ printf '%s\\n' {shlex.quote(complaint + line)} >&2; exit 1; }}"
-        for line in lines
-    ]
+    complaint = "hpcflow: this set-up line of the site file failed: $hpcflow_line"
+    stop = f'{{ echo "{complaint}" >&2; exit 1; }}'
+    return [f'hpcflow_line={shlex.quote(line)}; eval "$hpcflow_line" || {stop}' for line in lines]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from hpcflow.backend import Listed
@@ -37,7 +38,7 @@ class Job:
     def end(self, last_words: str = "") -> None:
         self.over = True
         if last_words:
-            with open(self.log, "a") as log:
+            with contextlib.suppress(OSError), open(self.log, "a") as log:
                 print(f"hpcflow: {last_words}", file=log)
 
     @property

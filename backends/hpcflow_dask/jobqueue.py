@@ -22,7 +22,15 @@ from hpcflow_dask.environment import as_exports
 from hpcflow_dask.job import Job
 from hpcflow_dask.mailbox import Mailbox
 from hpcflow_dask.survey import USUAL, kinds_of
-from hpcflow_dask.worker_jobs import EXITED, EXPORTS, cluster_class, job_options, scheduler_host
+from hpcflow_dask.worker_jobs import (
+    EXITED,
+    EXPORTS,
+    PROLOGUE,
+    cluster_class,
+    job_options,
+    prologue,
+    scheduler_host,
+)
 from hpcflow_slurm.process import Reply, run
 
 BURST = 1.0  # seconds of submitting, after which the keeper sees to other things
@@ -80,6 +88,7 @@ class JobQueue(Cluster):
         site, security = self.site, make_keys(self.box)
         os.mkdir(f"{self.box.folder}/{EXITED}", 0o700)
         self.box.write(EXPORTS, os.fsencode(as_exports(os.environ)))
+        self.box.write(PROLOGUE, os.fsencode(prologue(site, self.box)))
         scheduler = {"host": scheduler_host(site), "port": site.dask.port, **dashboard_options(site)}
         self._cluster = await cluster_class(site.dask.cluster)(
             **job_options(site, self._kinds[USUAL], self.box, "unused"),

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import pickle
 import signal
 import sys
 import time
@@ -59,7 +60,16 @@ class Keeper:
         return (Existing if self.site.dask.address else Local)(self.site, self.box)
 
     async def run(self) -> None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGURG, self._news.set)
+        loop, work = asyncio.get_running_loop(), asyncio.create_task(self._work())
+        loop.add_signal_handler(signal.SIGURG, self._news.set)
+        loop.add_signal_handler(signal.SIGTERM, work.cancel)
+        # A slow batch system must not make this keeper look dead.
+        while not (await asyncio.wait([work], timeout=1))[0]:
+            self._post()
+        if not work.cancelled():
+            work.result()
+
+    async def _work(self) -> None:
         # Without its folder, it has been given up for dead, or the instance has been deleted.
         while os.path.isdir(self.box.folder):
             self._news.clear()
@@ -114,9 +124,9 @@ class Keeper:
             if self.client is None:
                 self.client = await self.cluster.open()
                 self.client.subscribe_topic(self.box.name, self._hear)  # type: ignore[no-untyped-call]
-            workers: dict[str, int] = await self.client.nthreads()  # type: ignore[no-untyped-call]
+            workers: dict[str, int] = await asyncio.wait_for(self.client.nthreads(), self.site.timing.command)  # type: ignore[no-untyped-call]
         except Exception as error:  # of many types, by protocol
-            self._fault = f"the Dask scheduler has gone: {error}" if self.client else str(error)
+            self._fault = "the Dask scheduler has gone, or gives no answer." if self.client else str(error)
             logging.exception("no Dask scheduler")
             return {}
         return workers
@@ -135,8 +145,10 @@ class Keeper:
             of_worker=self.cluster.of_worker,
             names=(JOB_END, NODE),
         )
+        # Dask would send our function by name, which a worker without hpcflow cannot import.
+        call = cloudpickle.dumps(partial(task.run_job, errand))
         # Tied to one worker, Dask cannot run it again elsewhere: retries are the head's.
-        job.future = self.client.submit(partial(task.run_job, errand), key=job.id, workers=[job.worker])
+        job.future = self.client.submit(lambda: pickle.loads(call)(), key=job.id, workers=[job.worker])
 
     def _hear(self, event: tuple[float, Any]) -> None:
         job_id, ended, fault = event[1]
@@ -172,7 +184,6 @@ class Keeper:
 
 async def keep(box: Mailbox) -> None:
     keeper = Keeper(box)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, box.remove)
     status = 0
     try:
         await keeper.run()

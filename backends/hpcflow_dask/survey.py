@@ -64,6 +64,9 @@ def survey(site: Site) -> Site:
     site = replace(site, dask=_with_absolute_paths(site.dask))
     dask, timing, limits = site.dask, _TIMING, {}
     if dask.cluster:
+        site.dask = dask = replace(
+            dask, queue=dask.queue or site.partition, account=dask.account or site.account
+        )
         probe(site)
         partitions = {name: _partition(kind) for name, kind in kinds_of(dask).items()}
         limits = {"submitted_jobs": MOST_WORKER_JOBS}

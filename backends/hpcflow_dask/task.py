@@ -11,6 +11,7 @@ import time
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+import psutil  # type: ignore[import-untyped]
 from distributed import get_worker
 
 LOOK = 0.05  # seconds between looks at the worker's own state
@@ -54,7 +55,7 @@ def run_job(errand: Errand) -> None:
                 fcntl.fcntl(lifeline, fcntl.F_SETOWN, process.pid)
                 fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
             _supervise(process, worker, errand.key)
-    except OSError as error:
+    except Exception as error:  # or only the worker's own log would have it
         fault = f"the Dask worker on {os.uname().nodename} cannot start a runner: {error}"
     finally:
         worker.log_event(errand.topic, (errand.key, True, fault))
@@ -81,7 +82,8 @@ def _environment(errand: Errand, launch: dict[str, str], worker: Any) -> dict[st
     env.update((name, value) for name, value in os.environ.items() if is_of_worker(name))
     end, node = errand.names
     if worker.lifetime and end not in env:
-        env[end] = str(worker.start_time + worker.lifetime)
+        env[end] = str(psutil.Process().create_time() + worker.lifetime)
+    env.setdefault(end, os.environ.get("SLURM_JOB_END_TIME", ""))
     env[node] = os.environ.get("SLURMD_NODENAME", "")
     return {**env, **errand.variables}
 

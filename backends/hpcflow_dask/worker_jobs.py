@@ -26,13 +26,15 @@ from hpcflow_dask.environment import setup_lines
 from hpcflow_dask.mailbox import PREFIX, Mailbox
 from hpcflow_dask.survey import kinds_of
 
+PROLOGUE = "prologue.sh"
 EXPORTS = "environment.sh"
 EXITED = "exited"  # a folder, in which each batch job leaves its name as it ends
 MARGIN = 30  # seconds before the walltime at which a job counts as over, or a tenth of it
 _CLOSE_HTTP = "def dask_setup(worker): worker.http_server.stop()"
 # The options that hpcflow decides, each with the key to use instead.
 _OURS = {
-    **{key: f"dask.{key}" for key in ("cores", "memory", "walltime", "interface")},
+    **{key: f"dask.{key}" for key in ("cores", "memory", "walltime", "interface", "queue", "account")},
+    "project": "dask.account",
     "python": "python",
     "job_script_prologue": "setup",
     "death_timeout": "dask.connect_within",
@@ -77,24 +79,34 @@ def scheduler_host(site: Site) -> str:
     return address
 
 
+def prologue(site: Site, box: Mailbox) -> str:
+    """What a batch job does before it starts its worker.
+
+    It is a file of its own, since HTCondor puts a job's lines into one, and takes `$(...)` for its own.
+    """
+    exited = shlex.quote(f"{box.folder}/{EXITED}")
+    lines = [
+        'exec >>"$hpcflow_job.out" 2>&1',
+        f'hpcflow_exited={exited}/"$hpcflow_job" hpcflow_host=$(uname -n)',
+        """trap 'touch "$hpcflow_exited" 2>/dev/null' EXIT""",
+        f"export {JOB_END}=$(($(date +%s) + hpcflow_seconds))",
+        f". ./{box.name}/{EXPORTS}",
+        *setup_lines(site.setup),
+        f"cd {shlex.quote(box.jobs)}",
+    ]
+    return "".join(f"{line}\n" for line in lines)
+
+
 def job_options(site: Site, kind: Workers, box: Mailbox, name: str) -> dict[str, Any]:
     """For the cluster's job class. `name` is the job's, its worker's and its log's."""
     job_class, settings = cluster_class(site.dask.cluster).job_cls, site.dask
     extra = [str(word) for word in kind.options.get("worker_extra_args", ())]
     if not any(word.startswith(("--host", "--interface", "--listen-address")) for word in extra):
         interface = shlex.quote(settings.worker_interface)
-        extra += ["--interface", interface] if settings.worker_interface else ["--host", '"$(uname -n)"']
+        extra += ["--interface", interface] if settings.worker_interface else ["--host", '"$hpcflow_host"']
     extra += ["--no-dashboard", "--dashboard-address", NO_DASHBOARD, "--preload", shlex.quote(_CLOSE_HTTP)]
-    enter = f"cd {shlex.quote(box.jobs)} || exit 1"
     seconds = round(kind.walltime - min(MARGIN, kind.walltime / 10))
-    prologue = [
-        enter,
-        f"exec >>{name}.out 2>&1",
-        f"trap {shlex.quote(f': >{shlex.quote(box.folder)}/{EXITED}/{name}')} EXIT",
-        f"export {JOB_END}=$(($(date +%s) + {seconds}))",
-        f". ./{box.name}/{EXPORTS} || exit 1",
-        *([*setup_lines(site.setup), enter] if site.setup else []),
-    ]
+    parameters = _parameters(job_class)
     options = {
         "job_name": name,
         **kind.options,
@@ -107,13 +119,17 @@ def job_options(site: Site, kind: Workers, box: Mailbox, name: str) -> dict[str,
         "security": security_in(box.name),
         "interface": "",
         "death_timeout": math.ceil(settings.connect_within),
-        "job_script_prologue": prologue,
+        "job_script_prologue": [
+            f"hpcflow_job={name} hpcflow_seconds={seconds}",
+            f"cd {shlex.quote(box.jobs)} && . ./{box.name}/{PROLOGUE} || exit 1",
+        ],
         "worker_extra_args": extra,
     }
-    if "walltime" in _parameters(job_class):  # HTCondor has none
+    if "walltime" in parameters:  # HTCondor has none
         hours, minutes = divmod(math.ceil(kind.walltime / 60), 60)
         options["walltime"] = f"{hours:02}:{minutes:02}" + ("" if job_class.config_name == "lsf" else ":00")
-    return options
+    stated = {"queue": kind.queue, "account" if "account" in parameters else "project": kind.account}
+    return options | {key: value for key, value in stated.items() if value}
 
 
 def check(site: Site) -> dict[str, str]:
@@ -127,10 +143,12 @@ def check(site: Site) -> dict[str, str]:
     for name, kind in kinds.items():
         try:
             job = job_class(f"tls://{host}:PORT", name="JOB", **job_options(site, kind, box, "JOB"))
-            scripts[name] = job.job_script()
+            scripts[name] = f"{job.job_script().strip()}\n\n# {PROLOGUE}:\n{prologue(site, box)}"
         except (TypeError, ValueError, KeyError, OSError) as error:
             cause = f"dask-jobqueue rejects these settings: {error}"
-            raise InputError(Problem(cause, "Check dask.options against its documentation.")) from None
+            raise InputError(
+                Problem(cause, "Check the keys under `dask` against its documentation.")
+            ) from None
         program = shlex.split(job.submit_command)[0]
         if not shutil.which(program):
             fix = "Run this on the cluster, with the batch system's commands on PATH."

@@ -14,6 +14,8 @@ class Workers(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory: Size = 0
     gpus: int = 0
     walltime: JobTime = 0
+    queue: str = ""
+    account: str = ""
     options: dict[str, Any] = {}  # keyword arguments of the dask-jobqueue class
 
 

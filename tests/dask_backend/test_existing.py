@@ -10,11 +10,15 @@ from packages import alive, gate, held_tasks, package, process_fields, runner_of
 from support import wait_until
 
 QUIET = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+WITHOUT_HPCFLOW = ("--preload", "import sys; sys.modules.update(hpcflow=None, hpcflow_dask=None)")
 
 
 class OwnCluster:
     def __init__(self, user, *options):
-        self.user, self.options = user, ("--scheduler-file", "scheduler.json", *QUIET, *options)
+        self.user, self.options = (
+            user,
+            ("--scheduler-file", "scheduler.json", *QUIET, *WITHOUT_HPCFLOW, *options),
+        )
         self.processes = []
         self.scheduler = self._start("scheduler", "--port", 0)
         file = user.folder / "scheduler.json"
@@ -51,7 +55,7 @@ def start_dask(user):
         process.wait()
 
 
-def test_tasks_get_the_users_environment_and_the_workers_gpus(user, start_dask):
+def test_tasks_get_the_users_environment_and_the_workers_gpus_and_lifetime(user, start_dask):
     keys = Security.temporary()
     cert, key = user.write("cert.pem", keys.tls_ca_file), user.write("key.pem", keys.tls_client_key)
     user.env.update(CUDA_VISIBLE_DEVICES="5", OMP_NUM_THREADS="1")
@@ -59,21 +63,23 @@ def test_tasks_get_the_users_environment_and_the_workers_gpus(user, start_dask):
     user.site(
         {"address": cluster.address, "tls": {"ca_file": "cert.pem", "cert": "cert.pem", "key": "key.pem"}}
     )
-    line = "echo $MINE $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS"
+    line = (
+        "echo $MINE $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS $(((${HPCFLOW_JOB_END%.*} - $(date +%s)) / 500))"
+    )
     flow = package(user, shell("Small", "true"), shell("Big", line, resources={"numberThreads": 3}))
     assert "has no workers" in user.submit(flow, expect=2).stderr
-    workers = [cluster.add_worker(1), cluster.add_worker(3)]
+    workers = [cluster.add_worker(1), cluster.add_worker(3, "--lifetime", "1000s")]
     del user.env["OMP_NUM_THREADS"]
     user.env.update(CUDA_VISIBLE_DEVICES="0", MINE="mine")
     user.submit(flow)
-    assert user.read("stages/stage0/Big/out.stdout") == "mine 5 3\n"
+    assert user.read("stages/stage0/Big/out.stdout") == "mine 5 3 1\n"
     assert all(process.poll() is None for process in (cluster.scheduler, *workers))
 
 
 def test_a_worker_that_dies_loses_no_task_and_a_scheduler_that_dies_stops_the_run(user, start_dask):
     cluster = start_dask()
     workers = {worker.pid: worker for worker in (cluster.add_worker(1), cluster.add_worker(1))}
-    user.site({"address": "scheduler.json"})
+    user.site({"address": "scheduler.json"}, timing={"grace": 1, "command": 10})
     head = user.start_submit(package(user, gate("A", shutdownOn=["Killed", "Cancelled"])))
     [first] = held_tasks(user, 1)
     workers[int(process_fields(runner_of(first))[1])].kill()

@@ -55,7 +55,7 @@ def test_sum_numbers_runs_through_grid_engine(user):
 
 def test_workers_come_with_the_work_and_go_with_it(user, cluster):
     user.site(
-        {**SLURM, "kinds": {"quick": {"cores": 1, "walltime": "5m", "options": {"queue": "debug"}}}},
+        {**SLURM, "kinds": {"quick": {"cores": 1, "walltime": "5m", "queue": "debug"}}},
         tasks={"Last": "quick"},
     )
     wait = 'echo $SLURM_JOB_PARTITION; until [ -e "$INSTANCE_DIR/last" ]; do sleep 0.05; done'
@@ -157,7 +157,7 @@ def test_workers_that_cannot_reach_the_scheduler_stop_the_run_with_a_diagnosis(u
 
 
 def test_a_refusal_is_shown_in_the_batch_systems_words(user, cluster):
-    user.site({**SLURM, "options": {"queue": "nope"}})
+    user.site({**SLURM, "queue": "nope"})
     assert (
         "invalid partition specified: nope" in user.submit(package(user, shell("A", "true")), expect=1).stderr
     )
