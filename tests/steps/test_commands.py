@@ -51,9 +51,14 @@ def test_how_commands_fail(flow):
             reads = Input(int)
             command = "cat {raeds}"
 
+        class Column(Command):
+            row = Input(dict)
+            command = "echo {row[rate]}"
+
         class Main(Step):
             def execute(self):
                 Piped()
+                Column(row={"name;rate": "a;1"})
                 Echo(x=Lazy().made)
                 Typo(reads=1)
         """,
@@ -61,6 +66,7 @@ def test_how_commands_fail(flow):
     )
     assert "main.Piped failed: exit code 7" in done.stderr
     assert "trouble" in done.stderr
+    assert "Column uses {row[rate]}, but row has only 'name;rate'." in done.stderr
     assert "the output 'made' of step 'main.Lazy' is missing" in done.stderr
     assert "Typo uses {raeds}, which is not an input or an output. Did you mean 'reads'?" in done.stderr
     assert flow.states()["main.Echo"] == "cancelled"
@@ -152,3 +158,22 @@ def test_places_that_no_quoting_can_protect(template):
     assert "12" in filled(template, "12")
     with pytest.raises(ValueError, match=r"quoting|here-document"):
         filled(template, "a\nb")
+
+
+def test_a_checkpoint_survives_attempts_and_the_folder_does_not(flow):
+    done = flow.run("""
+        class Persist(Command):
+            resources = Resources(retries=2)
+            tries = Output(int)
+            command = '''
+                [ ! -e {tries} ]
+                echo again >> {checkpoint_}/log
+                wc -l < {checkpoint_}/log > {tries}
+                [ $(cat {tries}) = 3 ]
+            '''
+
+        class Main(Step):
+            def execute(self):
+                print(f"{Persist().tries} tries")
+    """)
+    assert "3 tries" in done.stdout

@@ -197,3 +197,56 @@ def test_a_failed_package_fails_its_step_and_can_be_updated(flow, user):
     assert "main.Outer.Pack.stage0.Run" in done.stderr
     user.write("pack/conf/flowir_package.yaml", package % "cat")
     assert flow.resume("--update") == ["42"]
+
+
+def test_an_update_notices_files_that_only_a_nested_step_names(flow, user):
+    for name in ("a", "b\udce9", "tool.sh"):
+        user.write(name, "echo first")
+    flow.run("""
+        class Read(Command):
+            tool = File("tool.sh")
+            file = Input(File)
+            command = "sh {tool}; echo {name_} >> ../../../../ledger"
+
+        class Outer(Step):
+            def execute(self):
+                Read("a", file="a")
+                Read("b", file="b\\udce9")
+
+        class Main(Step):
+            table = Input(File, default="a")
+            def execute(self):
+                assert self.table.exists()
+                Outer()
+    """)
+    assert flow.resume("--update") == []
+    user.write("b\udce9", "edited")
+    planned = user.hpcflow("resume", user.instance, "--update", "--dry-run").stdout
+    assert "main.Outer.b: an input file changed" in planned
+    assert flow.resume("--update") == ["b"]
+    user.run("sh", "-c", 'cd / && hpcflow resume "$0" --update', user.instance)
+    assert flow.ledger() == ["b"]
+    user.write("tool.sh", "echo second")
+    assert flow.resume("--update") == ["a", "b"]
+
+
+def test_at_once_proposes_from_results_and_replaces_failures(flow, user):
+    flow.write("""
+        class Trial(Step):
+            known = Input(list)
+            def execute(self):
+                note(self.name_)
+                assert self.name_ not in ("1", "4")
+
+        class Main(Step):
+            count = Input(int)
+            def execute(self):
+                seen = []
+                trials = (Trial(n, known=seen) for n in range(self.count))
+                for trial in as_completed(trials, at_once=3, allow_failed=2):
+                    assert int(trial.name_) - len(trial.known) <= 2 + 2
+                    seen.append(trial.name_)
+                print(len(seen), "seen")
+    """)
+    assert "8 seen" in user.finish(flow.start("--count", "10", "-j", "3")).stdout
+    assert flow.resume("--update", "--set", "count=12") == ["10", "11"]
