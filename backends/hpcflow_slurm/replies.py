@@ -119,7 +119,9 @@ def listed(text: str, prefix: str, known: Mapping[JobKey, str], contact: Contact
                 hopeless = _HOPELESS.fullmatch(reason) or (
                     contact.accounting and reason in _HOPELESS_WITH_ACCOUNTING
                 )
-                queue.jobs[key] = Listed(job, "pending", "" if reason == "None" else reason, bool(hopeless))
+                stuck = "requeued held" in reason.replace("_", " ")
+                reason = "" if reason == "None" else reason
+                queue.jobs[key] = Listed(job, "pending", reason, bool(hopeless), stuck)
             else:
                 queue.jobs[key] = Listed(job, "running")
     return queue

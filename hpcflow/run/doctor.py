@@ -68,10 +68,11 @@ def examine(site: Site, profile: str, wait: float, mpi: bool) -> int:
             raise InputError(Problem(f"cannot write in the current folder: {error.strerror}.", fix)) from None
         with folder:
             path = os.path.abspath(folder.name)
+            write_whole(f"{path}/{probe.INVITATION}", [])
             backend.attach(path, os.environ)
             try:
                 with contextlib.closing(_Visit(site, backend, path)) as visit:
-                    visit.submit(shape, probe.__name__, path)
+                    visit.submit(shape, probe.__name__, path, str(site.timing.grace))
                     visit.await_start(wait)
                     visit.check_python()
                     visit.time_markers()
@@ -154,8 +155,8 @@ class _Visit:
                 time.monotonic() > began + wait and self.listed is not None and self.listed.state == "pending"
             )
 
-        self._until(lambda: self._log() or over(), wait + JOB_TIME)
-        if self._log():
+        self._until(lambda: self._log_files() or over(), wait + JOB_TIME)
+        if self._log_files():
             _passed(f"it started after {format_time(time.monotonic() - began)}, and sees {os.getcwd()}")
         elif over() and self.listed:
             fix = "Try a quicker partition with --profile, or a longer --wait."
@@ -260,9 +261,12 @@ class _Visit:
                 say(f"The job waits in the queue ({listed.reason or 'no reason given'}).")
         self.listed = listed
 
+    def _log_files(self) -> list[str]:
+        return glob.glob(f"{glob.escape(self.folder)}/{self.key[0]}*.out")
+
     def _log(self) -> str:
         text = ""
-        for path in glob.glob(f"{glob.escape(self.folder)}/{self.key[0]}*.out"):
+        for path in self._log_files():
             with open(path, errors="replace") as file:
                 text += file.read()
         return text.strip()

@@ -10,8 +10,10 @@ from importlib.metadata import version
 from msgspec import Struct
 
 from hpcflow.backend import NODE
+from hpcflow.instance.files import await_file
 from hpcflow.instance.logs import LogWriter
 
+INVITATION = "invitation"
 MARKERS = "markers"
 PARCEL = "parcel-"
 ROUNDS = 5
@@ -29,10 +31,13 @@ def greeting() -> Greeting:
     return Greeting(node, "{}.{}".format(*sys.version_info), version("hpcflow-bridge"))
 
 
-def main(folder: str) -> None:
+def main(folder: str, grace: str) -> None:
     """Write a marker, and one more for each parcel claimed."""
     import hpcflow.runner.runner  # noqa: F401  # with all that it needs
 
+    # Newer Slurm makes a missing folder on the node, which is then not the doctor's.
+    if not await_file(f"{folder}/{INVITATION}", 0, float(grace)):
+        return
     log, marker = LogWriter(f"{folder}/{MARKERS}"), greeting()
     for number in range(ROUNDS):
         log.append([marker])
@@ -48,4 +53,4 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

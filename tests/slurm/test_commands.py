@@ -43,7 +43,8 @@ def test_doctor_proves_a_site_with_one_job_and_leaves_nothing(user, site):
     [
         ("python: /nowhere/python", "does not start on the node", "set `python`"),
         ("python: {bare}", "cannot import hpcflow", "Install hpcflow"),
-        ("setup: [module load nothing]", "module load nothing", "Correct `setup`"),
+        ("setup: [module load nothing]", "failed: module load nothing", "Correct `setup`"),
+        ("setup: [exit]", "ended during its set-up", "Correct `setup`"),
         ("partition: nope", "Invalid partition", "check `partitions`"),
         ("partitions: {{debug: {{min_time: 10, max_time: 1h}}}}", "can never start: Partition", "`max_time`"),
         ("sbatch: {{hold: true}}", "still in the queue (JobHeld", "--wait"),
@@ -59,7 +60,8 @@ def test_doctor_says_what_to_change(user, line, cause, fix):
 
 def test_doctor_finds_a_folder_that_nodes_lack(user):
     use_quick_site(user)
-    user.spy.wrap("sbatch", f'set -- "${{@/{str(user.folder).replace("/", "?")}/\\/nowhere}}"')
+    moved = "hpcflow-doctor/elsewhere"
+    user.spy.wrap("sbatch", f'sed s/{moved}/g | $real "${{@/{moved}}}"; exit')
     assert "does not share" in user.hpcflow("doctor", *user.options, expect=1).stdout
 
 

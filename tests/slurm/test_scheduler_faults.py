@@ -166,9 +166,3 @@ def test_a_job_has_its_log_whatever_the_folder_is_called(user, name):
     user.instance = user.folder / name
     user.submit(package(user, shell("T", "true")))
     assert [log.read_text() for log in (user.instance / ".hpcflow/jobs").glob("*.out")] == ["set up\n"]
-
-
-def test_a_failing_set_up_line_is_named(user):
-    use_quick_site(user, "setup: [module load nothing]")
-    message = user.submit(package(user, shell("T", "true")), expect=1).stderr
-    assert "this set-up line of the site file failed: module load nothing" in message
