@@ -68,12 +68,14 @@ def place(site: Site, resources: Resources) -> Shape:
                 shape, queue=profile if own_limit else partition, partition=partition, profile=profile
             )
         obstacles.append(f"{partition or profile} {shape}")
-    raise InputError(
-        Problem(
-            f"no partition can run a task of {_describe(resources)}: {'; '.join(obstacles)}.",
-            "Ask for less, or name a partition or profile with more. See `hpcflow site show --ask`.",
+    fix = "Ask for less, or name a partition or profile with more. See `hpcflow site show --ask`."
+    if site.backend == "dask":
+        fix = (
+            "A Dask worker is one job on one node. "
+            "Ask for less, describe a larger worker under `dask`, or use the Slurm backend."
         )
-    )
+    cause = f"no partition can run a task of {_describe(resources)}: {'; '.join(obstacles)}."
+    raise InputError(Problem(cause, fix))
 
 
 def _candidates(site: Site, asked: str) -> list[str]:
