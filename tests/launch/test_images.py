@@ -36,31 +36,20 @@ class Main(Step):
 
 
 @pytest.fixture
-def buildah(tmp_path):
+def buildah_command(tmp_path):
     require(installed("buildah"), "this test needs the package buildah")
     store = tmp_path / "store"
-
-    def run(*args):
-        options = ["--root", store / "images", "--runroot", store / "run", "--storage-driver", "vfs"]
-        done = subprocess.run(["buildah", *options, *args], cwd=REPOSITORY, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout.strip()
-
-    run.command = [
-        "buildah",
-        "--root",
-        store / "images",
-        "--runroot",
-        store / "run",
-        "--storage-driver",
-        "vfs",
-    ]
-    yield run
+    yield ["buildah", "--root", store / "images", "--runroot", store / "run", "--storage-driver", "vfs"]
     shutil.rmtree(store, ignore_errors=True)
 
 
 @pytest.mark.timeout(600)
-def test_both_images_build_and_run_mpi(contained, on_slurm, buildah):
+def test_both_images_build_and_run_mpi(contained, on_slurm, buildah_command):
+    def buildah(*args):
+        done = subprocess.run([*buildah_command, *args], cwd=REPOSITORY, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
     base = buildah("from", "scratch")
     buildah("copy", base, software_for_tests("debian"), "/")
     buildah("commit", "--rm", base, "localhost/base")
@@ -84,5 +73,7 @@ def test_both_images_build_and_run_mpi(contained, on_slurm, buildah):
     assert rows["main.Read"]["output"]["seen"] == ["/opt/hpcflow", "A", "B"]
 
     sweep = ["with-cluster", "python", "mpi-sweep.py", "run", "--masses", "[1]"]
-    result = user.run(*buildah.command, "run", "--isolation=chroot", container, "--", *sweep)
+    result = user.run(
+        *buildah_command, "run", "--isolation=chroot", "--hostname=localhost", container, "--", *sweep
+    )
     assert "ran on 4 ranks" in result.stdout

@@ -63,8 +63,8 @@ class LaunchedAttempt(Attempt):
 
         shift, resources, env = self._shift, self.resources, dict(self.environ)
         python = "python3" if resources.image else self._python()
-        if resources.ranks > 1 and not resources.image and which(f"{os.path.dirname(python)}/mpiexec", env):
-            env["PATH"] = f"{os.path.dirname(python)}:{env.get('PATH', os.defpath)}"  # mpi4py prefers its MPI
+        if resources.ranks > 1 and not resources.image and _has_own_mpi(programs := os.path.dirname(python)):
+            env["PATH"] = f"{programs}:{env.get('PATH', os.defpath)}"
         os.chdir(folder := launch_folder(self.root))
         launcher, words = self._launcher(env, ())
         words += self._container(env, folder, [folder, *lent_packages()])
@@ -137,6 +137,12 @@ class LaunchedAttempt(Attempt):
         env.update({name: text for name, text in self.environ.items() if name.startswith(runtime.SETTINGS)})
         env.update(runtime.variables(own), PYTHONNOUSERSITE="1")
         return [program, *runtime.words(image, folder, binds, self.resources.gpus)[1:]]
+
+
+def _has_own_mpi(programs: str) -> bool:
+    """Whether this is the bin folder of an environment with an MPI, which its mpi4py will then prefer."""
+    is_environment = any(os.path.exists(f"{programs}/../{name}") for name in ("pyvenv.cfg", "conda-meta"))
+    return is_environment and os.path.exists(f"{programs}/mpiexec")
 
 
 def _ends_of(path: str) -> str:
