@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -18,6 +19,7 @@ _PIECE = 1 << 16
 _TAG = "tag:yaml.org,2002:"
 _MERGE = object()
 _NO_KEY = object()
+Report = Callable[[InputError], None]
 
 
 class Map(dict[Any, Any]):
@@ -48,11 +50,14 @@ class Seq(list[Any]):
         return f"{self.file}:{self.line if index is None else self.lines[index]}"
 
 
-def read_yaml(path: str, label: str = "", *, times_as_text: bool = False) -> Any:
+def read_yaml(
+    path: str, label: str = "", *, times_as_text: bool = False, report: Report | None = None
+) -> Any:
     """The one document of a file, or None if it is empty. Messages call the file `label`, or `path`.
 
     Mappings are `Map`s and lists are `Seq`s; those that an alias repeats are shared. Dates stay text.
     YAML 1.1 reads an unquoted 12:00:00 as the number 43200, unless `times_as_text` is set.
+    Duplicate keys go to `report` if it is given, so that its caller can look for more errors.
     """
     label = label or path
     try:
@@ -64,14 +69,16 @@ def read_yaml(path: str, label: str = "", *, times_as_text: bool = False) -> Any
     if len(source) > MAX_BYTES:
         fix = "Keep bulk data in files of its own."
         raise InputError(Problem(f"is larger than the limit of {MAX_BYTES >> 20} MiB.", fix, label))
-    return parse_yaml(source, label, times_as_text=times_as_text)
+    return parse_yaml(source, label, times_as_text=times_as_text, report=report)
 
 
-def parse_yaml(source: str | bytes, label: str, *, times_as_text: bool = False) -> Any:
+def parse_yaml(
+    source: str | bytes, label: str, *, times_as_text: bool = False, report: Report | None = None
+) -> Any:
     """As `read_yaml`, for text that is already in memory."""
     data = source.encode(errors="surrogateescape") if isinstance(source, str) else source
     try:
-        return _Builder(data, label, times_as_text).document()
+        return _Builder(data, label, times_as_text).document(report)
     except yaml.MarkedYAMLError as error:
         raise InputError(_syntax_problem(error, data, label)) from None
     except yaml.reader.ReaderError as error:
@@ -127,7 +134,7 @@ class _Builder:
     def refuse(self, line: int, cause: str, fix: str) -> InputError:
         return InputError(*self.duplicates, Problem(cause, fix, f"{self.label}:{line}"))
 
-    def document(self) -> Any:
+    def document(self, report: Report | None) -> Any:
         documents = Seq()
         top = _Open(documents, None)
         stack: list[_Open] = []
@@ -166,7 +173,9 @@ class _Builder:
             fix = "Remove the '---' line above, or split the file."
             raise self.refuse(documents.lines[filled[1]], "a second YAML document starts here.", fix)
         if self.duplicates:
-            raise InputError(*self.duplicates)
+            if not report:
+                raise InputError(*self.duplicates)
+            report(InputError(*self.duplicates))
         return documents[filled[0]] if filled else None
 
     def check_depth(self, depth: int, line: int) -> None:

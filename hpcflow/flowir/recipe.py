@@ -67,8 +67,8 @@ class Reference(Struct, omit_defaults=True):
 
     def producers(self, replica: int, iteration: int | None, lengths: Mapping[str, int]) -> Iterator[Address]:
         replicas = range(self.gathered) or [replica if self.each else None]
-        for number in self.iterations(iteration, lengths):
-            for one in replicas:
+        for one in replicas:
+            for number in self.iterations(iteration, lengths):
                 yield address(self.stage, self.producer, number, one)
 
 
@@ -86,7 +86,7 @@ class Command(Struct, omit_defaults=True):
     def split(self, counters: Counters) -> tuple[str, str]:
         """The executable and the arguments."""
         arguments = render(self.arguments, counters)
-        if not self.executable and (first := _FIRST_WORD.match(arguments)):
+        if self.interpreted and not self.executable and (first := _FIRST_WORD.match(arguments)):
             return first[1] or first[2] or first[3] or "", arguments[first.end() :]
         return render(self.executable, counters), arguments
 

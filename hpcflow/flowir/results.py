@@ -32,7 +32,7 @@ def made_outputs(root: str, summary: Summary, progress: Progress | None) -> list
                 TaskState.SKIPPED,
             ):
                 continue
-        if os.path.exists(os.path.join(root, path := output.path(lengths))):
+        if os.path.exists(os.path.join(root, path := output.path(root, lengths))):
             made.append((output, path))
     return made
 
@@ -56,10 +56,11 @@ def write_outputs(root: str, made: list[tuple[KeyOutput, str]]) -> None:
         + "".join(
             f"{key.replace('time', 'Time')}={' '.join(value.splitlines())}\n" for key, value in record.items()
         )
+        + "\n"
         for name, record in records.items()
     )
     _update(f"{root}/output/output.json", msgspec.json.format(msgspec.json.encode(records)) + b"\n")
-    _update(f"{root}/output/output.txt", "\n".join(sections).encode())
+    _update(f"{root}/output/output.txt", "".join(sections).encode())
 
 
 def _update(path: str, content: bytes) -> None:
@@ -103,7 +104,7 @@ def write_status(root: str, summary: Summary, progress: Progress, failure: str |
 
 
 def _time(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S%z", time.localtime(seconds))
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds)) + f".{int(seconds % 1 * 1e6):06}"
 
 
 def why_it_failed(progress: Progress) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from hpcflow.flowir.recipe import Address, Reference
+from hpcflow.flowir.recipe import Address, Reference, address
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
 
@@ -19,15 +19,18 @@ class KeyOutput(Struct):
     replica: int | None
     description: str
     type: str
+    earlier_stages: list[int] = []  # where to look, last first, if its own stage has not made it
 
-    def path(self, lengths: dict[str, int]) -> str:
+    def path(self, root: str, lengths: dict[str, int]) -> str:
         """Its place in the instance, given the lengths of the loops."""
         reference = self.reference
         file = reference.file({})
         if not reference.producer:
             return file
         *_, producer = reference.producers(self.replica or 0, None, lengths)
-        return f"{producer.folder}/{file}".rstrip("/")
+        earlier = (address(stage, reference.producer) for stage in reversed(self.earlier_stages))
+        paths = [f"{each.folder}/{file}".rstrip("/") for each in (producer, *earlier)]
+        return next((path for path in paths if os.path.exists(f"{root}/{path}")), paths[0])
 
 
 class Summary(Struct):
@@ -55,7 +58,7 @@ class Interface(Struct):
     inputs: Extraction
     additional_data: bool
     properties: list[Extraction]
-    variables: dict[str, str]
+    variables: dict[str, Any]
 
 
 class StageWatch(Struct):

@@ -91,3 +91,23 @@ components:
 )
 def test_refusals(author, workflows, expected):
     assert expected in dsl(author, workflows).refusal()
+
+
+def test_a_component_step_may_not_end_in_a_digit(author):
+    assert (
+        "'a1' ends in a digit"
+        in dsl(author, main(steps="{a1: say, b: say}").replace("<a>", "<a1>")).refusal()
+    )
+
+
+def test_a_component_sees_only_its_own_parameters(author):
+    workflows = main().replace("name: main", "name: main, parameters: [{name: p, default: x}]")
+    dsl(author, workflows, components=SAY.replace("%(text)s", "%(p)s"))
+    assert "this component has no parameter 'p'" in author.refusal()
+
+
+def test_a_given_input_replaces_its_parameters_default(author):
+    workflows = main("{text: '%(input.i)s:ref'}")
+    dsl(author, workflows.replace("name: main", "name: main, parameters: [{name: input.i, default: data/i}]"))
+    assert author.arguments()["stage0.b"] == "data/i:ref"
+    assert author.arguments(inputs=("i",))["stage0.b"] == "input/i:ref"

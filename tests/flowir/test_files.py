@@ -138,3 +138,57 @@ def test_environments(defined, expected):
     recipe = Recipe(0, "A", Command("env", "", environment=defined))
     found = environment_of(recipe, "/r$HOME", {"HOME": "/h", "PATH": "/p"})
     assert found == {**expected, "INSTANCE_DIR": "/r$HOME"}
+
+
+def test_an_input_called_variables_is_read_as_variables(author):
+    author.write("""
+        variables: {default: {global: {x: 0, y: 0}}}
+        components: [{name: A, command: {executable: echo, arguments: "%(x)s %(y)s"}}]
+    """)
+    author.user.write("variables.yaml", "global: {x: 1, y: true}")
+    author.submit("-i", "variables.yaml", "--set", "x=2")
+    assert author.stdout("A") == "2 True\n"
+    assert author.user.read("input/variables.yaml") == "global:\n  x: 2\n  y: true\n"
+
+
+def test_what_references_and_environments_give(author):
+    author.write(
+        """
+        environments: {default: {environment: {A: "%(B)s/%(FLOW_EXPERIMENT_NAME)s", B: b}}}
+        components:
+        - {name: Make, command: {executable: bin/make}}
+        - name: Make
+          stage: 1
+          command:
+            executable: echo
+            arguments: stage0.Make/f:output data/f:output $A stage0.Make/d/:ref | tr '\\r' R
+          references: ["stage0.Make/f:output", "data/f:output", "stage0.Make/d/:ref"]
+        output:
+          Early: {data-in: "Make/f:ref", stages: [0, 1]}
+          Late: {data-in: "Make:output", stages: [1, 0]}
+        """,
+        {"bin/make": "#!/bin/sh\nmkdir d; printf 'a\\r\\n' > f", "data/f": "\ufeffsaved\r\n"},
+    )
+    printed = author.submit().stdout
+    assert author.stdout("Make", 1) == f"aR saved b/pkg {author.user.instance}/stages/stage0/Make/d/\n"
+    assert "stage0/Make/f" in printed
+    assert "stage1/Make/out.stdout" in printed
+
+
+def test_a_moved_instance_resumes_without_its_package(author):
+    user = author.user
+    author.write(
+        """
+        components:
+        - {name: Make, command: {executable: bin/make, arguments: "data/x:ref"}, references: ["data/x:ref"]}
+        - name: Use
+          command: {executable: cat, arguments: "Make/f:ref Make/f:ref $INSTANCE_DIR/fixed"}
+          references: ["Make/f:ref"]
+        output: {Both: {data-in: "stage0.Use:output"}}
+        """,
+        {"bin/make": '#!/bin/sh\ncat "$1" >> f', "data/x": "x"},
+    ).submit(expect=1)
+    (user.folder / "pkg").rename(user.folder / "gone")
+    user.instance = user.instance.rename(user.folder / "my run 100%j é")
+    (user.instance / "fixed").touch()
+    assert "Both = xx " in user.hpcflow("resume", user.instance).stdout

@@ -90,7 +90,7 @@ def test_replicas_and_shutdowns_pass_through_a_loop(author):
         """,
         {"conf/loop.yaml": loop},
     ).submit()
-    assert author.stdout("All") == "0.0 0.2 1.0 1.2 / 1.0 1.2\n"
+    assert author.stdout("All") == "0.0 1.0 0.2 1.2 / 1.0 1.2\n"
     assert author.states()["stage0.Each1"] == "skipped"
 
 

@@ -30,7 +30,7 @@ HOOKS = """
         return [input_id + ".xyz"]
 
     def get_properties(property_name, property_output_file, input_id_file, variables):
-        return pandas.DataFrame({"input-id": ["NA", "x"], property_name: [int(variables["scale"]), 2]})
+        return pandas.DataFrame({"input-id": ["NA", "x"], property_name: [variables["scale"] + 0, 2]})
 """
 
 
@@ -42,8 +42,17 @@ def test_ids_and_properties(author):
     assert "output/properties.csv" in author.submit("-i", "ids.csv", "--set", "scale=9").stdout
     assert json.loads(author.user.read("output/input-ids.json")) == ["007", "NA"]
     assert json.loads(author.user.read("output/additional_input_data.json"))["007"] == ["007.xyz"]
-    expected = "input-id;mass;note;size\n007;0.1;a;\nNA;23.5;b;9\nx;;;2\n"
+    expected = "input-id;mass;note;size\n007;0.1;a;\nNA;23.5;b;9.0\nx;;;2.0\n"
     assert author.user.read("output/properties.csv") == expected
+
+
+def test_every_id_has_a_row_in_order(author):
+    by_mass = WORKFLOW.partition("      - name: Size")[0]
+    author.write(by_mass, {"hooks/interface.py": HOOKS, "data/t.csv": "id,mass\n10,0.1\n9,2\n"})
+    author.user.write("ids.csv", "id\n10\n9\n1\n")
+    author.submit("-i", "ids.csv")
+    assert author.user.read("output/input-ids.json") == "[\n    10,\n    9,\n    1\n]"
+    assert author.user.read("output/properties.csv") == "input-id;mass\n1;\n9;2.0\n10;0.1\n"
 
 
 def test_a_missing_column_fails_the_run(author):

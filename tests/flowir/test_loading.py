@@ -75,8 +75,22 @@ def test_every_error_at_once_with_its_line(author):
         (workflow(echo(), echo("B", "x-A:ref", references=["A:ref"])), "'x-A:ref' is in the arguments"),
         (workflow(echo(arguments="%(replica)s")), "only in replicated components"),
         (
-            workflow(echo("A", "%(g)s", **replicate(2)), **variables(g="%(replica)s")),
-            "a global variable cannot",
+            workflow(echo("A", "%(g)s", **replicate(2)), echo("B"), **variables(g="%(replica)s")),
+            "only in replicated components",
+        ),
+        (workflow(echo(), **variables(unused="%(nope)s")), "unknown variable 'nope'"),
+        (workflow(echo(variables={"unused": "%(nope)s"})), "unknown variable 'nope'"),
+        (workflow(echo("A", "%(g)s", variables={"c": "%(g)s"}), **variables(g="%(c)s")), "defined by itself"),
+        (workflow(echo(), **variables(empty=None)), "'empty' has no value"),
+        (workflow(echo(), version="new"), "is not a version"),
+        (workflow(echo(executors={"pre": [{"name": "mine"}]})), "cannot hold the executor 'mine'"),
+        (workflow(echo(), environments={"default": {"None": {}}}), "stands for the empty environment"),
+        (
+            workflow(
+                echo(**replicate(2)),
+                uses("G", "A:ref", workflowAttributes={"aggregate": True, "replicate": 3}),
+            ),
+            "different numbers of replicas",
         ),
         (workflow(echo(arguments="%(a) b"), **variables(a=1)), "Write %(a)s"),
         (workflow(echo(arguments="%(a)s"), **variables(a="%(b)s", b="%(a)s")), "a -> b -> a"),
@@ -191,6 +205,49 @@ def test_references_match_whole_in_either_spelling(author):
     assert author.arguments()["stage0.G"] == (
         "BA:ref stage0.A0:ref/x-y.txt,stage0.A1:ref/x-y.txt stage0.A0:ref stage0.A1:ref_1 see:reference"
     )
+
+
+def test_missing_files_and_duplicate_keys_come_with_the_other_errors(author):
+    author.write(
+        """
+        components:
+        - name: A
+          name: B
+          command: {executable: bin/rnu.sh, arguments: "%(nope)s"}
+          references: ["input/x.csv:copy"]
+        """,
+        {"bin/run.sh": "#!/bin/sh"},
+    )
+    said = author.refusal()
+    for text in (":3: duplicate key", ":4: unknown variable", "Did you mean 'run.sh'?", ":5: the input file"):
+        assert text in said
+
+
+def test_a_variable_that_its_scope_cannot_resolve_is_left_to_the_component(author):
+    scopes = {
+        "global": {"a": "global", "g": "%(a)s-%(c)s-%(replica)s"},
+        "stages": {0: {"a": "stage", "s": "%(a)s-%(c)s"}},
+    }
+    component = echo("A", "%(g)s %(s)s", variables={"a": "own", "c": "c"}, **replicate(2))
+    author.write(workflow(component, variables={"default": scopes}))
+    assert author.arguments()["stage0.A1"] == "global-c-1 own-c"
+
+
+def test_a_name_may_be_made_of_variables(author):
+    values = variables(mode="big", x0="a", x1="b", **{"size-big": 9})
+    author.write(workflow(echo("A", "%(size-%(mode)s)s %(x%(replica)s)s", **replicate(2)), **values))
+    assert author.arguments() == {"stage0.A0": "9 a", "stage0.A1": "9 b"}
+
+
+def test_a_component_hides_a_folder_of_its_name(author):
+    author.write(workflow(echo("tools"), uses("B", "tools/x:ref")), {"tools/x": ""})
+    assert author.plan()["stage0.B"]["needs"] == ["stage0.tools"]
+    assert "is also a folder" in author.load().warnings[0]
+
+
+def test_an_image_file_is_used_whatever_the_backend(author):
+    author.write(workflow(echo(resourceManager={"docker": {"image": "solver.sif"}})))
+    assert author.load().outline()[0].resources.image == "solver.sif"
 
 
 def test_resources_and_images(author):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
-from hpcflow.errors import did_you_mean
+from hpcflow.errors import HpcflowError, did_you_mean
 from hpcflow.flowir.environment import environment_of
 from hpcflow.flowir.groups import is_pattern
 from hpcflow.flowir.loading.components import Component
@@ -15,6 +16,7 @@ from hpcflow.flowir.programs import TOO_LONG_FIX, candidates, fault_of, is_shell
 from hpcflow.flowir.recipe import address, counters_of
 from hpcflow.flowir.summary import Interface
 from hpcflow.flowir.text import Text, render
+from hpcflow.graph.model import MAX_TASKS
 
 _ROOT = "/\0"  # stands for the instance, which does not exist yet
 
@@ -28,25 +30,38 @@ class Checks:
     def component(self, component: Component) -> None:
         recipe, group = component.prototype.recipe, component.prototype.group
         command = recipe.command
-        field = component.draft.fields["command.executable" if command.executable else "command.arguments"]
-        replicas = range(group.count if not isinstance(command.executable, str) else 1)
-        for executable in {command.split(counters_of(replica, 0))[0] for replica in replicas}:
-            key = executable, id(command.environment), bool(group.resources.image) or not self.sees_programs
-            if key not in self.programs and not (command.interpreted and is_shell_word(executable)):
-                self.programs.add(key)
-                environment = environment_of(recipe, _ROOT, os.environ)
-                self._program(executable, environment, field.where, elsewhere=key[2])
-        size = 0
-        for reference, (_, where) in zip(command.references, component.written, strict=True):
-            if not reference.producer:
-                all(self.file(path, where) for path in _each(reference.path, group.count))
-            elif reference.method == "ref":
-                size += reference.gathered * (len(address(reference.stage, reference.producer).folder) + 12)
+        if group.count > MAX_TASKS:
+            return
+        with suppress(HpcflowError):  # an array that is too short has been reported
+            self._executables(component)
+            for reference, (_, where) in zip(command.references, component.written, strict=True):
+                if not reference.producer:
+                    all(self.file(path, where) for path in _each(reference.path, group.count))
+        size = sum(
+            each.gathered * (len(address(each.stage, each.producer).folder) + 12)
+            for each in command.references
+            if each.method == "ref"
+        )
         if size > (limit := os.sysconf("SC_ARG_MAX")):
             cause = (
                 f"the paths that {group.name} aggregates exceed the kernel's {limit:,} bytes for arguments."
             )
             self.findings.error(component.draft.where, cause, TOO_LONG_FIX)
+
+    def _executables(self, component: Component) -> None:
+        recipe, group = component.prototype.recipe, component.prototype.group
+        command, fields = recipe.command, component.draft.fields
+        replicas = range(group.count if not isinstance(command.executable, str) else 1)
+        for executable in {command.split(counters_of(replica, 0))[0] for replica in replicas}:
+            key = executable, id(command.environment), bool(group.resources.image) or not self.sees_programs
+            if (
+                executable
+                and key not in self.programs
+                and not (command.interpreted and is_shell_word(executable))
+            ):
+                self.programs.add(key)
+                where = fields["command.executable" if command.executable else "command.arguments"].where
+                self._program(executable, environment_of(recipe, _ROOT, os.environ), where, elsewhere=key[2])
 
     def file(self, path: str, where: str) -> bool:
         source = self.files.locate(path)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,23 +11,18 @@ from hpcflow.flowir.groups import RUNNING, Prototype
 from hpcflow.flowir.loading.document import Draft, Import
 from hpcflow.flowir.loading.fields import IGNORED, flag, number
 from hpcflow.flowir.loading.findings import Located
+from hpcflow.flowir.loading.resources import resources_of
 from hpcflow.flowir.loading.settings import Settings
 from hpcflow.flowir.loading.targets import Target, Targets
-from hpcflow.flowir.loading.variables import Unresolved
+from hpcflow.flowir.loading.variables import Scope, Unresolved
 from hpcflow.flowir.loading.wiring import Node, counters_in, targets_of
 from hpcflow.flowir.mentions import mentions
 from hpcflow.flowir.recipe import STAGED, Command, Recipe, Reference, Repeat, Rules, counters_of
 from hpcflow.flowir.text import REPLICA, render
 from hpcflow.graph.context import STDERR, STDOUT
-from hpcflow.graph.model import Group
-from hpcflow.graph.resources import Resources
+from hpcflow.graph.model import MAX_TASKS, Group
 
 MIN_REPEAT_INTERVAL = 5
-_IMAGE_FIELDS = {
-    "kubernetes": ("kubernetes.image", "docker.image"),
-    "docker": ("docker.image", "kubernetes.image"),
-    "lsf": ("lsf.dockerImage",),
-}
 _ARGUMENTS = "command.arguments"
 
 
@@ -36,6 +30,7 @@ class Component(NamedTuple):
     prototype: Prototype
     draft: Draft
     written: list[Located]  # each of its references
+    scope: Scope
 
 
 def loop_name(loop: Import) -> str:
@@ -84,7 +79,7 @@ class Components:
             name=draft.id,
             entry=f"{RUNNING}.task:run",
             replicas=node.replicas,
-            resources=self._resources(settings, node.replicas or 1),
+            resources=resources_of(settings, min(node.replicas or 1, MAX_TASKS)),
             kind=draft.id if node.replicas or draft.loop else "",
             on_failure="contain" if contained else "stop",
             scope=f"stage{draft.stage}" if contained else "",
@@ -95,7 +90,7 @@ class Components:
             if name in IGNORED and draft.fields[name].value:
                 self.findings.ignored[name] = None
         self.built[draft] = Component(
-            Prototype(recipe, group), draft, [each.written for each in node.targets]
+            Prototype(recipe, group), draft, [each.written for each in node.targets], settings.scope
         )
 
     def _reference(self, target: Target, node: Node, *, observes: bool, previous: bool = False) -> Reference:
@@ -149,12 +144,12 @@ class Components:
         written = settings.get("command.environment") or "environment"
         name, defined = written.lower(), self.document.environments
         if name not in self.environments and name in defined:
-            self.environments[name] = {}
+            self.environments[name], scope = {}, self.scopes.environment(defined[name])
             for key, item in defined[name].items():
                 if "=" in key or not key:
                     self.findings.error(item.where, f"{key!r} cannot be an environment variable's name.")
                 with suppress(Unresolved):
-                    self.environments[name][key] = self.scopes.package.fixed(item)
+                    self.environments[name][key] = scope.fixed(item)
         if name not in self.environments and name != "environment":
             fix = did_you_mean(name, defined, "Define it under environments.")
             settings.refuse("command.environment", f"unknown environment {written!r}.", fix)
@@ -193,36 +188,6 @@ class Components:
                 for target in node.targets
                 if target.producer
             },
-        )
-
-    def _resources(self, settings: Settings, replicas: int) -> Resources:
-        def request(name: str) -> int:
-            return settings.largest(f"resourceRequest.{name}", replicas) or 0
-
-        if not any(name.startswith("resource") for name in settings.draft.fields):
-            return Resources()
-        backend = settings.get("resourceManager.config.backend", "local")
-        if backend != "local":
-            self.findings.ignored["resourceManager.config.backend"] = None
-        images = {
-            key: settings.get(f"resourceManager.{key}") for keys in _IMAGE_FIELDS.values() for key in keys
-        }
-        image = next(filter(None, map(images.get, _IMAGE_FIELDS.get(backend, ()))), "")
-        for key in images if not image else ():
-            if images[key]:
-                self.findings.ignored[
-                    f"resourceManager.{key} (for a component whose backend is {backend})"
-                ] = None
-        seconds = 60 * (settings.largest("resourceManager.config.walltime", replicas) or 0)
-        ranks, per_node = request("numberProcesses") or 1, request("ranksPerNode")
-        return Resources(
-            cpus=math.ceil(request("numberThreads") / (request("threadsPerCore") or 1)) or 1,
-            memory=request("memory"),
-            gpus=request("gpus"),
-            time=seconds,
-            ranks=ranks,
-            nodes=math.ceil(ranks / per_node) if per_node and ranks > 1 else 0,
-            image=image,
         )
 
     def _check_command(self, settings: Settings, command: Command, node: Node) -> None:

@@ -99,10 +99,13 @@ class DSLReader:
                     self.findings.error(where, cause, fix)
                 else:
                     self.findings.warn(where, f"{cause} {fix}".rstrip())
+        files = {
+            name: f"input/{name.removeprefix('input.')}" for name in parameters if name.startswith("input.")
+        }
         inputs = {
-            name: Located(f"input/{name.removeprefix('input.')}", call.where)
-            for name, default in parameters.items()
-            if name.startswith("input.") and default is None
+            name: Located(path, call.where)
+            for name, path in files.items()
+            if parameters[name] is None or path in self.files.placements
         }
         given = {name: item for name, item in self.user.everywhere.items() if name in parameters}
         step = self._step(ENTRY, call, inputs | call.arguments | given)
@@ -231,6 +234,12 @@ class DSLReader:
                 return Located("", item.where)
             return self._named(filled, references)
 
+        if written := fields.get("command.arguments"):
+            known = [*step.arguments, *step.template.variables, REPLICA]
+            for name in re.findall(f"{USE}s", written.value):
+                if name not in known:
+                    fix = did_you_mean(name, known, "Add it to the component's parameters.")
+                    self.findings.error(written.where, f"this component has no parameter {name!r}.", fix)
         for name, item in step.template.fields.items():
             if name in LISTS:
                 fields[name] = Located([lowered(each) for each in item.value], item.where)

@@ -43,11 +43,18 @@ def read_templates(shapes: Shapes, top: Map, entry: Located) -> dict[str, Templa
                 cause = f"the template {name!r} is defined twice: also at {templates[name].where}."
                 shapes.findings.error(item.where, cause, "Rename one.")
             templates[name] = template
-    uses = [Located(call.template, call.where) for each in templates.values() for call in each.calls or ()]
+    calls = [call for each in templates.values() for call in each.calls or ()]
+    uses = [Located(call.template, call.where) for call in calls]
     unknown = [use for use in (entry, *uses) if use.value not in templates]
     for name, where in unknown:
         if name:
             shapes.findings.error(where, f"there is no template {name!r}.", did_you_mean(name, templates))
+    components = {name for name, template in templates.items() if template.calls is None}
+    named = [(name, templates[name].where) for name in components]
+    named += ((call.step, call.where) for call in calls if call.template in components)
+    for name, where in named:
+        if name[-1:].isdecimal():
+            shapes.findings.error(where, f"{name!r} ends in a digit, as only replicas may.", "Rename it.")
     if not unknown and _count_steps(entry.value, templates, {}, (), shapes.findings) > MAX_STEPS:
         cause = f"the workflow expands to more than {MAX_STEPS:,} steps."
         shapes.findings.error(entry.where, cause, "Use workflowAttributes.replicate for repeated work.")

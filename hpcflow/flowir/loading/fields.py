@@ -146,6 +146,13 @@ def _keys_by_section() -> dict[str, dict[str, None]]:
 _SECTIONS = _keys_by_section()
 
 
+def _check_executor(shapes: Shapes, item: Located, field: str) -> None:
+    allowed = {"executors.pre": "lsf-dm-in", "executors.post": "lsf-dm-out"}.get(field)
+    if (name := shapes.text(shapes.mapping(item, field, ("name", "payload")), "name")) != allowed:
+        fix = f"The only one there is {allowed}." if allowed else "Remove it."
+        shapes.findings.error(item.where, f"{field} cannot hold the executor {name!r}.", fix)
+
+
 def read_fields(
     shapes: Shapes, item: Located, what: str, others: Collection[str] = (), environment: Located | None = None
 ) -> tuple[Fields, Map]:
@@ -169,6 +176,8 @@ def read_fields(
                 fields[name] = shapes.scalar(at(section, key), name)
             elif name in IGNORED:
                 fields[name] = at(section, key)
+                for executor in shapes.items(fields[name], name) if prefix == "executors." else ():
+                    _check_executor(shapes, executor, name)
             elif name in _SECTIONS:
                 pending.append((f"{name}.", shapes.mapping(at(section, key), name, _SECTIONS[name])))
     return fields, top

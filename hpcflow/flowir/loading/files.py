@@ -18,7 +18,7 @@ from hpcflow.yaml_source import read_yaml
 DSL_FILE = "conf/dsl.yaml"
 FLOWIR_FILE = "conf/flowir_package.yaml"
 USER_VARIABLES = "input/variables.yaml"
-_ALWAYS = ("input", "data", "bin", "conf")
+FIXED_FOLDERS = ("input", "data", "bin", "conf")
 _RESERVED = ("input", "stages", "output", "attempts", PRIVATE)
 
 
@@ -39,7 +39,7 @@ class PackageFiles:
     def __init__(self, request: Request, findings: Findings) -> None:
         self.request, self.findings = request, findings
         self.placements: dict[str, Placement] = {}  # by path in the instance
-        self.folders = set(_ALWAYS)  # those that a reference may start with
+        self.folders = set(FIXED_FOLDERS)  # those that a reference may start with
         self.absent: list[Problem] = []  # what a run needs, and a plan does not
         self.missing: set[str] = set()  # the same, by path in the instance
         self.source = self._absolute(request.source)

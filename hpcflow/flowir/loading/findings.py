@@ -15,6 +15,23 @@ class Located(NamedTuple):
     where: str
 
 
+class Printed(Located):
+    """A number or a boolean, as text."""
+
+    original: object
+
+
+def printed(value: object, where: str) -> Printed:
+    item = Printed(str(value), where)
+    item.original = value
+    return item
+
+
+def as_written(item: Located) -> object:
+    """With its type, which hooks and scripts that read variables rely on."""
+    return item.original if isinstance(item, Printed) else item.value
+
+
 class Findings:
     def __init__(self) -> None:
         self.errors: dict[Problem, None] = {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 
 from hpcflow.errors import InputError, did_you_mean
@@ -63,6 +64,10 @@ class FlowIRReader:
                 document.stage_weights[stage] = shapes.scalar(at(report, "stage-weight"), "stage-weight")
             if report.get("executable"):
                 self.findings.ignored["status-report.executable"] = None
+        if not re.fullmatch(r"(\d+\.\d+\.\d+.*)?", version := shapes.text(top, "version")):
+            self.findings.error(
+                top.where("version"), f"{version!r} is not a version.", "Write it like 0.3.0."
+            )
         if top.get("interface"):
             document.interface = at(top, "interface")
         return document
@@ -75,7 +80,7 @@ class FlowIRReader:
     def _read_settings(self, sections: dict[str, dict[str, Located]]) -> None:
         shapes, document = self.shapes, self.document
         variables = {
-            name: read_layer(shapes, item, "variables", shapes.scalars)
+            name: read_layer(shapes, item, "variables", shapes.variables)
             for name, item in sections["variables"].items()
         }
         document.defaults = variables.pop(DEFAULT, Layer())
@@ -87,7 +92,11 @@ class FlowIRReader:
         environments = {}
         for name, item in sections["environments"].items():
             named = shapes.mapping(item, "environments")
-            environments[name] = {str(key).lower(): shapes.scalars(at(named, key), str(key)) for key in named}
+            environments[name] = {
+                str(key).lower(): shapes.variables(at(named, key), str(key)) for key in named
+            }
+            if "none" in environments[name]:
+                self.findings.error(item.where, "'none' stands for the empty environment.", "Rename yours.")
             if len(environments[name]) < len(named):
                 fix = "Names of environments ignore case: rename one."
                 self.findings.error(item.where, "two environments have the same name.", fix)
@@ -108,13 +117,13 @@ class FlowIRReader:
             fields |= blueprint.everywhere
             fields |= blueprint.stages.get(stage, {})
         fields |= own
-        variables = shapes.scalars(at(entry, "variables"), "variables") if "variables" in entry else {}
+        variables = shapes.variables(at(entry, "variables"), "variables") if "variables" in entry else {}
         if "override" in entry:
             for platform, override in self._by_platform(at(entry, "override"), "override").items():
                 changed, section = read_fields(shapes, override, "override", ("variables",))
                 if platform == self.platform:
                     fields |= changed
-                    variables |= shapes.scalars(at(section, "variables"), "variables")
+                    variables |= shapes.variables(at(section, "variables"), "variables")
         if name := shapes.text(entry, "name", required=True):
             self.document.drafts.append(Draft(stage, name, item.where, fields, variables, source))
 
@@ -129,7 +138,7 @@ class FlowIRReader:
             return
         label = os.path.join(os.path.dirname(entry.file), file)
         try:
-            data = read_yaml(path, label, times_as_text=True)
+            data = read_yaml(path, label, times_as_text=True, report=self.findings.include)
         except InputError as error:
             self.findings.include(error)
             return

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
 from hpcflow.errors import InputError, Problem
 from hpcflow.flowir import copying
-from hpcflow.flowir.loading.document import Layer
+from hpcflow.flowir.loading.document import Draft, Layer, Variables
+from hpcflow.flowir.loading.fields import LISTS
 from hpcflow.flowir.loading.files import USER_VARIABLES, PackageFiles, is_package_content
+from hpcflow.flowir.loading.findings import as_written
+from hpcflow.flowir.loading.flowir_reader import DEFAULT
+from hpcflow.flowir.loading.variables import Scopes
 from hpcflow.instance.files import write_whole
 
 
@@ -45,11 +51,12 @@ def _unlink_parents(root: str, target: str) -> None:
             copying.copy(os.path.realpath(path), path)
 
 
-def write_records(files: PackageFiles, user: Layer, flattened: object, root: str) -> None:
+def write_records(scopes: Scopes, user: Layer, drafts: Sequence[Draft], root: str) -> None:
     """What the run was given, for its reader. JSON is also YAML, and is many times quicker to write."""
+    files = scopes.files
     copying.make_folder(f"{root}/conf")
     records = {
-        "conf/flowir_instance.yaml": flattened,
+        "conf/flowir_instance.yaml": _flattened(scopes, drafts),
         "conf/manifest.yaml": {
             _printable(target): f"{_printable(each.source)}:{'link' if each.linked else 'copy'}"
             for target, each in sorted(files.placements.items())
@@ -57,18 +64,36 @@ def write_records(files: PackageFiles, user: Layer, flattened: object, root: str
     }
     for name, data in records.items():
         write_whole(f"{root}/{name}", [msgspec.json.format(msgspec.json.encode(data)), b"\n"])
-    if (user.everywhere or user.stages) and USER_VARIABLES not in files.placements:
+    if files.request.variable_files or files.request.settings:
         import yaml
 
-        values = {
-            "global": {name: item.value for name, item in user.everywhere.items()},
-            "stages": {
-                n: {name: item.value for name, item in each.items()} for n, each in user.stages.items()
-            },
-        }
-        write_whole(
-            f"{root}/{USER_VARIABLES}", [yaml.safe_dump(values, encoding="utf-8", allow_unicode=True)]
-        )
+        values = {"global": _plain(user.everywhere), "stages": {n: _plain(v) for n, v in user.stages.items()}}
+        given = {key: each for key, each in values.items() if each}
+        write_whole(f"{root}/{USER_VARIABLES}", [yaml.safe_dump(given, encoding="utf-8")])
+
+
+def _flattened(scopes: Scopes, drafts: Sequence[Draft]) -> object:
+    """The workflow on its platform, with blueprints applied and the variables of each scope."""
+    components = []
+    for draft in drafts:
+        entry: dict[str, Any] = {"stage": draft.stage, "name": draft.name}
+        for name, item in draft.fields.items():
+            *sections, key = name.split(".")
+            section = entry
+            for part in sections:
+                section = section.setdefault(part, {})
+            section[key] = [each.value for each in item.value] if name in LISTS else as_written(item)
+        components.append(entry | ({"variables": _plain(draft.variables)} if draft.variables else {}))
+    stages = {n: _plain(scopes.stage(n).definitions) for n in sorted({draft.stage for draft in drafts})}
+    return {
+        "variables": {DEFAULT: {"global": _plain(scopes.package.definitions), "stages": stages}},
+        "environments": {DEFAULT: {name: _plain(v) for name, v in scopes.document.environments.items()}},
+        "components": components,
+    }
+
+
+def _plain(values: Variables) -> dict[str, object]:
+    return {name: as_written(item) for name, item in values.items()}
 
 
 def _printable(path: str) -> str:

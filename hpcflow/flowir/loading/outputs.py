@@ -9,7 +9,7 @@ from hpcflow.errors import did_you_mean
 from hpcflow.flowir.loading.components import loop_name
 from hpcflow.flowir.loading.document import Draft, KeyOutputDraft
 from hpcflow.flowir.loading.fields import flag
-from hpcflow.flowir.loading.findings import Located
+from hpcflow.flowir.loading.findings import Located, as_written
 from hpcflow.flowir.loading.shapes import Shapes, at
 from hpcflow.flowir.loading.targets import Targets
 from hpcflow.flowir.loading.variables import Scopes, Unresolved
@@ -38,7 +38,8 @@ def _key_output(draft: KeyOutputDraft, targets: Targets, nodes: dict[Draft, Node
     if not stages and not scopes.files.holds(name):
         fix = f"Write stageN.{text}, or add a list of stages."
         raise scopes.refuse(where, f"the key-output {draft.name!r} does not name its stage.", fix)
-    stage = next((each for each in reversed(stages) if (each, name) in targets.drafts), (stages or [0])[-1])
+    present = [each for each in sorted(set(stages)) if (each, name) in targets.drafts]
+    *earlier, stage = present or [max(stages, default=0)]
     for cut in (
         range(len(name.rstrip("0123456789")), len(name)) if (stage, name) not in targets.drafts else ()
     ):
@@ -55,7 +56,10 @@ def _key_output(draft: KeyOutputDraft, targets: Targets, nodes: dict[Draft, Node
         reference.producer, reference.stage = producer.name, producer.stage
         if producer.loop:
             reference.loop, reference.iteration = loop_name(producer.loop), "last"
-    return KeyOutput(draft.name, reference, replica, draft.description, draft.type)
+    earlier = [
+        each for each in earlier if not (nodes[other := targets.drafts[each, name]].replicas or other.loop)
+    ]
+    return KeyOutput(draft.name, reference, replica, draft.description, draft.type, earlier)
 
 
 def read_interface(item: Located, scopes: Scopes, outputs: list[KeyOutput]) -> Interface:
@@ -79,9 +83,11 @@ def read_interface(item: Located, scopes: Scopes, outputs: list[KeyOutput]) -> I
         scopes.findings.error(spec.where("hasAdditionalData"), "hasAdditionalData is not valid.", str(error))
         additional = False
     variables = {}
-    for name, (_, where) in (scopes.package.definitions | scopes.user.everywhere).items():
+    for name, each in (scopes.package.definitions | scopes.user.everywhere).items():
+        variables[name] = as_written(each)
         with suppress(Unresolved):
-            variables[name] = scopes.everywhere.fixed(Located(f"%({name})s", where))
+            if "%(" in each.value and not scopes.everywhere.leaves_open(name, each.where):
+                variables[name] = scopes.everywhere.value(name, each.where)
     for extraction in (inputs, *properties):
         with suppress(Unresolved):
             extraction.paths = [

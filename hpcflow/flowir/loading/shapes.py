@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from hpcflow.errors import did_you_mean
-from hpcflow.flowir.loading.findings import Findings, Located
+from hpcflow.flowir.loading.findings import Findings, Located, printed
 from hpcflow.yaml_source import Map, Seq
 
 
@@ -52,7 +52,9 @@ class Shapes:
             fix = "Write it as one string, in quotes."
             self.findings.error(item.where, f"{what} must be a single value, not {kind_of(item.value)}.", fix)
             return Located("", item.where)
-        text = "" if item.value is None else str(item.value)
+        if isinstance(item.value, int | float):
+            return printed(item.value, item.where)
+        text = item.value or ""
         if "\0" in text:
             self.findings.error(item.where, f"{what} holds a NUL character.", "Remove it.")
         return Located(text, item.where)
@@ -69,6 +71,15 @@ class Shapes:
     def scalars(self, item: Located, what: str) -> dict[str, Located]:
         values = self.mapping(item, what)
         return {str(key): self.scalar(at(values, key), str(key)) for key in values}
+
+    def variables(self, item: Located, what: str) -> dict[str, Located]:
+        """Scalars that must each have a value."""
+        values = self.mapping(item, what)
+        for key, value in values.items():
+            if value is None:
+                fix = 'Give it one, or write "" for empty text.'
+                self.findings.error(values.where(key), f"{key!r} has no value.", fix)
+        return self.scalars(Located(values, item.where), what)
 
     def stage(self, item: Located) -> int:
         text = str(item.value or 0).removeprefix("stage")

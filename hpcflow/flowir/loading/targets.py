@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hpcflow.errors import did_you_mean
 from hpcflow.flowir.loading.document import Draft, Import
+from hpcflow.flowir.loading.files import FIXED_FOLDERS
 from hpcflow.flowir.loading.findings import Located
 from hpcflow.flowir.loading.variables import Scope, Scopes
 from hpcflow.flowir.recipe import STAGED, SUBSTITUTED
@@ -51,7 +52,7 @@ class Targets:
             raise self.scopes.refuse(item.where, cause, "Name it plainly: replica i reads its replica i.")
         if source and not prefix and name in source.bindings:
             return self._bound(Target(method, None, path, [body], item, rebound=True), name, source)
-        if not prefix and self.scopes.files.holds(head(body)):
+        if not prefix and self._is_folder(head(body), stage, item.where):
             if method.startswith("loop"):
                 raise self.scopes.refuse(
                     item.where, f"{item.value!r} does not name a component of a DoWhile."
@@ -71,9 +72,18 @@ class Targets:
         spellings = [body]
         if not prefix:
             spellings.append(joined(f"stage{number - offset}.", body))
-        elif number == stage and not self.scopes.files.holds(name):
+        elif number == stage and name not in FIXED_FOLDERS:
             spellings.append(without_head(body, match.start(2)))
         return Target(method, producer, path, spellings, item, rebound=source is not None)
+
+    def _is_folder(self, path: str, stage: int, where: str) -> bool:
+        name = path.partition("/")[0]
+        if not self.scopes.files.holds(path):
+            return False
+        if (stage, name) not in self.drafts or name in FIXED_FOLDERS:
+            return True
+        self.scopes.findings.warn(where, f"{name!r} is also a folder. As in ST4SD, this means the component.")
+        return False
 
     def _split(self, item: Located, text: Text) -> tuple[Text, str]:
         last = text if isinstance(text, str) else text[-1]

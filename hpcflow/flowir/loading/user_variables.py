@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import os
+import re
 
 from hpcflow.errors import InputError
 from hpcflow.flowir.loading.document import Layer
-from hpcflow.flowir.loading.findings import Located
+from hpcflow.flowir.loading.files import USER_VARIABLES, PackageFiles
+from hpcflow.flowir.loading.findings import Located, printed
 from hpcflow.flowir.loading.flowir_reader import read_layer
 from hpcflow.flowir.loading.shapes import Shapes
-from hpcflow.graph.front_end import Request
-from hpcflow.yaml_source import read_yaml
+from hpcflow.yaml_source import parse_yaml, read_yaml
+
+_PRINTED = re.compile(r"True|False|-?(0|[1-9]\d{0,17})(\.\d+)?", re.ASCII)
 
 
-def read_user_variables(request: Request, shapes: Shapes) -> Layer:
+def read_user_variables(files: PackageFiles, shapes: Shapes) -> Layer:
+    request, report = files.request, shapes.findings.include
+    given = files.locate(USER_VARIABLES)  # as in ST4SD, an input of this name is a file of variables
     user = Layer()
-    for name in request.variable_files:
+    for name in (*[given] * os.path.isfile(given), *request.variable_files):
+        path = os.path.join(request.cwd, os.path.expanduser(name))
         try:
-            data = read_yaml(os.path.join(request.cwd, os.path.expanduser(name)), name, times_as_text=True)
+            data = read_yaml(path, name, times_as_text=True, report=report)
         except InputError as error:
-            shapes.findings.include(error)
+            report(error)
             continue
-        layer = read_layer(shapes, Located(data, f"{name}:1"), "a file of variables", shapes.scalars)
+        layer = read_layer(shapes, Located(data, f"{name}:1"), "a file of variables", shapes.variables)
         user.everywhere |= layer.everywhere
         for stage, values in layer.stages.items():
             user.stages.setdefault(stage, {}).update(values)
-    for name, value in request.settings.items():
-        user.everywhere[name] = Located(value, "--set")
+    for name, text in request.settings.items():
+        value = parse_yaml(text, "--set") if _PRINTED.fullmatch(text) else text
+        user.everywhere[name] = printed(value if str(value) == text else text, "--set")
         for values in user.stages.values():
             values.pop(name, None)
     return user

@@ -5,8 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import count
 
 from hpcflow.errors import HpcflowError, did_you_mean
+from hpcflow.flowir.environment import ALWAYS_SET
 from hpcflow.flowir.loading.document import Document, Layer, Variables
 from hpcflow.flowir.loading.files import PackageFiles
 from hpcflow.flowir.loading.findings import Findings, Located
@@ -17,26 +20,35 @@ from hpcflow.yaml_source import read_yaml
 MAX_NESTING = 64
 MAX_LENGTH = 8 << 20
 USE = r"%\(([\w.-]+)\)"
-_USE_OR_FILE = re.compile(USE + r"(s?)|:ref(?=\[)")
+_USE_OR_FILE = re.compile(r"%\(((?:[\w.-]|%\([\w.-]+\)s)+)\)(s?)|:ref(?=\[)")
 _INDEX = re.compile(rf"\[(\d+|{USE}s(?:\[(?:\d+|{USE}s)\])?)\]")
 _BUILT_IN = {
-    REPLICA: "It exists only in replicated components, and a global variable cannot use it.",
-    ITERATION: "It exists only inside a DoWhile, and a global variable cannot use it.",
+    REPLICA: "It exists only in replicated components: define what uses it in their own variables.",
+    ITERATION: "It exists only inside a DoWhile: define what uses it in those components' variables.",
 }
+Trail = tuple[tuple["Scope", "Scope", str], ...]  # what is being resolved: where, whose, and its name
 
 
 class Unresolved(Exception):
     """A value could not be worked out. The cause has been reported."""
 
 
+class _Unknown(Exception):
+    """A name, and where it is used. An inner scope may yet know it."""
+
+
 class Scope:
-    """A variable that uses others is resolved in the scope that defines it, not where it is used."""
+    """A variable that uses others is resolved in the scope that defines it, not where it is used.
+
+    Only if that scope lacks one of the others is it left open, for each component to resolve.
+    """
 
     def __init__(
         self, scopes: Scopes, definitions: Variables, parent: Scope | None, counters: Collection[str] = ()
     ) -> None:
         self.scopes, self.definitions, self.parent, self.counters = scopes, definitions, parent, counters
-        self.values: dict[str, Text] = {}
+        self.values: dict[tuple[Scope, str], Text] = {}  # by the scope that defines them
+        self.open: set[str] = set()
         self.read: set[str] = set()
 
     def chain(self) -> Iterator[Scope]:
@@ -47,37 +59,82 @@ class Scope:
     def definition(self, name: str) -> Located | None:
         return next((scope.definitions[name] for scope in self.chain() if name in scope.definitions), None)
 
-    def lookup(self, name: str, where: str, trail: tuple[str, ...] = ()) -> Text:
+    def _lookup(self, name: str, where: str, trail: Trail) -> Text:
         if name in self.counters:
             return [Counter(name)]
-        scope = next((scope for scope in self.chain() if name in scope.definitions), None)
-        if scope is None:
-            raise self.scopes.refuse(where, f"unknown variable {name!r}.", self._advice(name))
+        owner = next((scope for scope in self.chain() if name in scope.definitions), None)
+        if owner is None:
+            raise _Unknown(name, where)
         self.read.add(name)
-        self.scopes.used.add(scope.definitions[name].where + name)
-        if name not in scope.values:
-            step = f"{id(scope)} {name}"
-            if step in trail:
-                names = " -> ".join(each.rpartition(" ")[2] for each in (*trail[trail.index(step) :], step))
+        self.scopes.used.add(owner.definitions[name].where + name)
+        if name not in owner.open:
+            try:
+                return owner._resolve(owner, name, where, trail)
+            except _Unknown:
+                owner.open.add(name)
+        return self._resolve(owner, name, where, trail)
+
+    def _resolve(self, owner: Scope, name: str, where: str, trail: Trail) -> Text:
+        if (owner, name) not in self.values:
+            if (step := (self, owner, name)) in trail:
+                names = " -> ".join(each[2] for each in (*trail[trail.index(step) :], step))
                 raise self.scopes.refuse(where, f"the variable {name!r} is defined by itself: {names}.")
             if len(trail) >= MAX_NESTING:
                 raise self.scopes.refuse(where, f"variables are nested more than {MAX_NESTING} deep.")
-            scope.values[name] = scope.fill(scope.definitions[name], (*trail, step))
-        return scope.values[name]
+            self.values[owner, name] = self._fill(owner.definitions[name], (*trail, step))
+        return self.values[owner, name]
+
+    def _use(self, name: str, where: str, trail: Trail) -> Text:
+        package = self.scopes.package
+        if trail and trail[-1][1] is package and name in package.definitions and self is not package:
+            package.read.add(name)  # even an open global keeps the globals that it uses
+            return (self if package.leaves_open(name, where) else package)._resolve(
+                package, name, where, trail
+            )
+        return self._lookup(name, where, trail)
+
+    def _computed(self, written: str, where: str, trail: Trail) -> Text:
+        """The variable whose name is made with others, as in `%(size-%(mode)s)s`."""
+        name = self._fill(Located(written, where), trail)
+        if isinstance(name, str):
+            return self._use(name, where, trail)
+        items = []
+        with suppress(HpcflowError, KeyError, _Unknown):  # the first replica that has no such variable
+            for replica in count():
+                counters = {REPLICA: replica}
+                items.append(render(self._use(render(name, counters), where, trail), counters))
+        return [Pick(f"%({written})s", [Counter(REPLICA)], items)]
+
+    def leaves_open(self, name: str, where: str) -> bool:
+        try:
+            self._lookup(name, where, ())
+        except _Unknown:
+            return True
+        return False
 
     def _advice(self, name: str) -> str:
         layers = (self.scopes.document.defaults, self.scopes.document.platform)
         stages = [stage for layer in layers for stage, names in layer.stages.items() if name in names]
         if name in _BUILT_IN:
             return _BUILT_IN[name]
-        if self.parent is None and (stages or name in self.scopes.user.everywhere):
-            return "Global variables and environments see only the package's global variables."
+        if self.read is self.scopes.package.read and (stages or name in self.scopes.user.everywhere):
+            return "Environments see only the package's global variables."
         if stages:
             return f"It is defined only for stage {stages[0]}. Make it global to use it here."
         known = [name for scope in self.chain() for name in scope.definitions]
         return did_you_mean(name, known, f"Define it under variables, or pass --set {name}=VALUE.")
 
-    def fill(self, item: Located, trail: tuple[str, ...] = ()) -> Text:
+    def fill(self, item: Located) -> Text:
+        try:
+            return self._fill(item, ())
+        except _Unknown as error:
+            name, where = error.args
+            raise self.scopes.refuse(where, f"unknown variable {name!r}.", self._advice(name)) from None
+
+    def value(self, name: str, where: str) -> Text:
+        return self.fill(Located(f"%({name})s", where))
+
+    def _fill(self, item: Located, trail: Trail) -> Text:
         source: str = item.value
         if "%(" not in source and "[" not in source:
             return source
@@ -91,11 +148,12 @@ class Scope:
             if not match[1]:
                 array, value = self._file_before(pieces) if index else ("", match[0])
             elif match[2]:
-                array, value = match[1], self.lookup(match[1], item.where, trail)
+                find = self._computed if "%" in match[1] else self._use
+                array, value = match[1], find(match[1], item.where, trail)
             else:
                 raise self.scopes.refuse(item.where, f"{match[0]} is not complete.", f"Write {match[0]}s.")
             if index:
-                value = self._pick(array, value, self.fill(Located(index[1], item.where), trail), item.where)
+                value = self._pick(array, value, self._fill(Located(index[1], item.where), trail), item.where)
             size += _size(value)
             if size > MAX_LENGTH:
                 raise self.scopes.refuse(item.where, f"this expands to more than {MAX_LENGTH >> 20} MiB.")
@@ -156,25 +214,35 @@ class Scopes:
         self.indexed: dict[str, str] = {}  # files that serve as arrays, and where they first do
         self.package = Scope(self, document.defaults.everywhere | document.platform.everywhere, None)
         self.everywhere = Scope(self, user.everywhere, self.package)
-        self._stages: dict[tuple[int, tuple[str, ...]], Scope] = {}
+        self._stages: dict[int, Scope] = {}
         self._arrays: dict[str, list[str] | None] = {}
 
     def refuse(self, where: str, cause: str, fix: str = "") -> Unresolved:
         self.findings.error(where, cause, fix)
         return Unresolved()
 
-    def stage(self, number: int, counters: tuple[str, ...] = ()) -> Scope:
-        if (number, counters) not in self._stages:
+    def stage(self, number: int) -> Scope:
+        if number not in self._stages:
             platform, defaults = self.document.platform, self.document.defaults.stages.get(number, {})
             definitions = {name: item for name, item in defaults.items() if name not in platform.everywhere}
             definitions |= platform.stages.get(number, {})
             definitions |= self.user.everywhere | self.user.stages.get(number, {})
-            self._stages[number, counters] = Scope(self, definitions, self.package, counters)
-        return self._stages[number, counters]
+            self._stages[number] = Scope(self, definitions, self.package)
+        return self._stages[number]
 
     def component(self, stage: int, variables: Variables, counters: tuple[str, ...]) -> Scope:
-        parent = self.stage(stage, counters)
-        return Scope(self, variables, parent, counters) if variables else parent
+        parent = self.stage(stage)
+        return Scope(self, variables, parent, counters) if variables or counters else parent
+
+    def environment(self, values: Variables) -> Scope:
+        """An environment sees the package's globals, and then its own values."""
+        built_in = {name: Located(f"${{{name}}}", "") for name in ALWAYS_SET}
+        own = {
+            name: item for name, item in (built_in | values).items() if name not in self.package.definitions
+        }
+        scope = Scope(self, own, self.package)
+        scope.read = self.package.read
+        return scope
 
     def items_of(self, value: str, where: str) -> list[str] | None:
         """A value's words, or the lines of the file that it names. None if that file is not there yet."""
@@ -206,28 +274,3 @@ class Scopes:
                 return [line.strip() for line in file]
         except (OSError, UnicodeError) as error:
             raise self.refuse(where, f"{path} cannot be read as lines of UTF-8 text: {error}.") from None
-
-    def review_user_values(self, *, seen_by_hooks: bool) -> None:
-        """Tell the user of values that do not reach all that they seem to."""
-        layers = (self.document.defaults, self.document.platform)
-        known = {
-            name for layer in layers for names in (layer.everywhere, *layer.stages.values()) for name in names
-        }
-        known.update(name for draft in self.document.drafts for name in draft.variables)
-        for definitions in (self.user.everywhere, *self.user.stages.values()):
-            for name, (_, where) in definitions.items():
-                if name in self.package.read:
-                    self.findings.warn(
-                        where,
-                        f"your value of {name!r} does not reach the global variables and environments that "
-                        "use it: as in ST4SD, they keep the package's value. Set those variables too.",
-                    )
-                elif where + name in self.used or seen_by_hooks or name == "stage-name":
-                    continue
-                elif name not in known and where == "--set":
-                    self.findings.error(
-                        where, f"the workflow has no variable {name!r}.", did_you_mean(name, known)
-                    )
-                else:
-                    advice = "" if name in known else did_you_mean(name, known)
-                    self.findings.warn(where, f"no component reads this value of {name!r}. {advice}".rstrip())

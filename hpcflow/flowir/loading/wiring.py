@@ -102,8 +102,8 @@ def _count_replicas(node: Node, nodes: dict[Draft, Node], findings: Findings) ->
     producers = [nodes[target.producer] for target in node.targets if target.producer]
     counts = {producer.replicas: producer.draft.id for producer in producers if producer.replicas}
     node.sound = node.sound and all(producer.sound for producer in producers)
-    if node.replicate and not node.aggregates:
-        counts[node.replicate] = "its own replicate"
+    if node.replicate:
+        counts.setdefault(node.replicate, "its own replicate")
     if len(counts) > 1:
         sources = " and ".join(f"{count} from {name}" for count, name in counts.items())
         fix = "Make the counts equal, or aggregate one of the producers first."

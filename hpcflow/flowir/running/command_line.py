@@ -44,7 +44,7 @@ def expand(arguments: str, data: list[Datum], env: Mapping[str, str], root: str)
         for start, end in line.fed:  # what a command makes of data is data too
             line.pieces[start] = f"{_MARK}B{line.pieces[start]}"
             line.pieces[end - 1] = f"{line.pieces[end - 1]}{_MARK}E"
-        text = _printed_by('_say() { printf %s "$*"; }; ' + line.script(), env)
+        text = _printed_by('_say() { printf "%s\\n" "$*"; }; ' + line.script(), env)
     found: list[Datum] = []
 
     def restore(match: re.Match[str]) -> str:
@@ -73,7 +73,7 @@ def _printed_by(script: str, env: Mapping[str, str]) -> str:
             'They are first read as if inside double quotes. Write \\" for a quote that the command '
             "should see, or set command.expandArguments: none."
         )
-    return os.fsdecode(done.stdout).replace(HOLE, "")
+    return os.fsdecode(done.stdout).replace(HOLE, "").rstrip("\n")
 
 
 def _shell(script: str) -> list[str]:

@@ -97,7 +97,11 @@ class Inputs:
         def write(reference: Reference, spelling: str) -> Iterator[str]:
             nonlocal size
             for path in self.targets(reference):
-                text = read_text(path) if path and reference.reads_text else path or ""
+                text = path or ""
+                if path and reference.reads_text:
+                    text = read_text(path, saved=not reference.producer)
+                elif reference.path and spelling.endswith("/:ref") and spelling.count("/") > 1:
+                    text += "/"
                 data.append(split_text(text, self.place.root) if reference.reads_text else Datum.whole(text))
                 size += len(text)
                 if size > MAX_TEXT:
@@ -114,14 +118,17 @@ class Inputs:
                         _stage(path, method, self.ctx.folder)
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, *, saved: bool) -> str:
+    """A file that a person has `saved` loses its editor's marks. What a program wrote stays exact."""
     if os.path.isdir(path):
         raise HpcflowError(f"{path} is a folder, so it has no text.\nName a file in it, or use :ref.")
     with open(path, "rb") as file:
         content = file.read(MAX_TEXT + 1)
     if b"\0" in content:
         raise HpcflowError(f"{path} is not text, so it cannot be an argument.\nPass its path with :ref.")
-    return os.fsdecode(content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")).rstrip("\n")
+    if saved:
+        content = content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    return os.fsdecode(content).rstrip("\n")
 
 
 def _stage(source: str, method: str, folder: str) -> None:

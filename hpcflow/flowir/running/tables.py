@@ -6,6 +6,8 @@ import csv
 import importlib
 import json
 import os
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -16,6 +18,7 @@ from hpcflow.flowir.summary import Extraction, Interface, loop_lengths
 from hpcflow.instance.files import write_whole
 
 ID = "input-id"
+IDS_FILE = "output/input-ids.json"
 HOOKS = "interface.py"
 
 
@@ -29,35 +32,38 @@ def write_input_ids(payload: str) -> None:
             ids += _column(path, str(interface.inputs.options["column"]))
     find = hook(HOOKS, "get_additional_input_data") if interface.additional_data else None
     additional = {each: find(each, os.getcwd()) for each in ids} if find else {}
-    write_whole("output/input-ids.json", [json.dumps(ids).encode()])
-    write_whole("output/additional_input_data.json", [json.dumps(additional).encode()])
+    listed = list(map(int, ids)) if not interface.inputs.hooked and _are_numbers(ids) else ids
+    write_whole(IDS_FILE, [json.dumps(listed, indent=4).encode()])
+    write_whole("output/additional_input_data.json", [json.dumps(additional, indent=4).encode()])
+
+
+def _are_numbers(ids: Iterable[object]) -> bool:
+    return all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", str(each)) for each in ids)
 
 
 def write_properties(payload: str) -> None:
     interface = msgspec.json.decode(payload, type=Interface)
     pandas = importlib.import_module("pandas")
-    table: Any = None
+    with open(IDS_FILE, "rb") as file:
+        table = pandas.DataFrame({ID: json.load(file)}).astype(str).drop_duplicates()
     for extraction in interface.properties:
         frames = [_frame(pandas, interface, extraction, path) for path in _paths(extraction)]
         frame = pandas.concat(frames, ignore_index=True)
-        # An id may have several rows: the first of one property goes with the first of the next.
-        frame = frame.set_index([ID, frame.groupby(ID, dropna=False).cumcount()])
-        if table is not None:
-            # A column that two tables share comes from the one whose property it is, or else from the first.
-            table = table.reindex(table.index.append(frame.index).unique())
-            for column in frame.columns:
-                if column not in table.columns or column == extraction.name.lower():
-                    table[column] = frame[column]
-        else:
-            table = frame.copy()
-    text = table.droplevel(1).reset_index().to_csv(sep=";", index=False)
+        shared = [column for column in table.columns if column in frame.columns]
+        # pandas refuses to compare numbers with text.
+        texts = {c: "string" for c in shared if not {table[c].dtype.kind, frame[c].dtype.kind} <= set("iufb")}
+        table = table.astype(texts).merge(frame.astype(texts), how="outer", on=shared, sort=True)
+    if _are_numbers(table[ID]):
+        table = table.sort_values(ID, key=lambda ids: ids.astype(int), kind="stable")
+    text = table.to_csv(sep=";", index=False)
     write_whole("output/properties.csv", [text.encode()])
 
 
 def _paths(extraction: Extraction) -> list[str]:
     output = extraction.key_output
     paths = [
-        os.path.abspath(path) for path in ([output.path(loop_lengths("."))] if output else extraction.paths)
+        os.path.abspath(path)
+        for path in ([output.path(".", loop_lengths("."))] if output else extraction.paths)
     ]
     for path in paths:
         if not os.path.exists(path):
@@ -116,6 +122,4 @@ def _frame(pandas: Any, interface: Interface, extraction: Extraction, path: str)
             raise HpcflowError(
                 f"the table for {name} has no column {column!r}, only {', '.join(frame.columns)}."
             )
-    return frame.astype(
-        {column: object for column in frame.columns if frame[column].dtype.kind in "iub"}
-    ).astype({ID: str})
+    return frame.astype({ID: str})

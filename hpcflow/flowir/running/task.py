@@ -101,7 +101,7 @@ def _shell_found_it_too_long() -> bool:
 
 
 def _answer(file: str) -> bytes:
-    text = read_text(file).strip() if os.path.exists(file) else None
+    text = read_text(file, saved=True).strip() if os.path.exists(file) else None
     if text is None or text.lower() not in ("true", "false"):
         found = "it was not written" if text is None else f"it holds {text[:80]!r}"
         raise HpcflowError(f"the loop's condition, {file}, must hold true or false, but {found}.")
