@@ -128,6 +128,8 @@ class Round:
         ]
         tally = Counter()
         while self.head.poll() is None:
+            # Slurm drains nodes when a killed controller forgets its last jobs.
+            self.slurm("scontrol", "update", "nodename=n[1-4]", "state=resume")
             [fault] = self.rng.choices([*faults, self.controller_restart], [3, 3, 3, 2, 2, 3, 1])
             tally[fault.__name__] += bool(fault())
             with contextlib.suppress(subprocess.TimeoutExpired):

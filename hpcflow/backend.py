@@ -51,6 +51,7 @@ class Listed(Struct, frozen=True):
     state: Literal["pending", "running", "unsure"]
     reason: str = ""  # why it is pending
     hopeless: bool = False  # for that reason it will never start
+    stuck: bool = False  # the scheduler holds it after a failed start; a new job would do
 
 
 class Queue(Struct):

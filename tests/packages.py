@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import textwrap
 from pathlib import Path
 
 from support import wait_until
@@ -67,3 +68,19 @@ def use_quick_site(user, *lines, **timing):
     backend = user.options[1] if user.options else "fork"
     text = "\n".join([f"backend: {backend}", f"timing: {json.dumps({**QUICK, **timing})}", *lines])
     user.options = ["--site", user.write("quick.yaml", text)]
+
+
+def steps(user, source):
+    """A steps workflow whose root is `Main`. Its steps can call `note(...)`, which `notes` reads."""
+    head = (
+        "import os, random, signal, time\nfrom hpcflow import *\n\n"
+        "def note(*words):\n    with open('notes', 'a') as file:\n        print(*words, file=file)\n\n"
+        "def until(name):\n    while not os.path.exists(name):\n        time.sleep(0.02)\n"
+    )
+    tail = "\nif __name__ == '__main__':\n    Automation(Main).run()\n"
+    return user.write("w.py", head + textwrap.dedent(source) + tail)
+
+
+def notes(user):
+    path = user.folder / "notes"
+    return path.read_text().splitlines() if path.exists() else []

@@ -25,7 +25,7 @@ class Backend(backend.Backend):
         try:
             return [self._start(array, index) for index in range(array.count)]
         except OSError as error:
-            return Refused("unclear", f"cannot start a process: {error.strerror}")
+            return Refused("busy", f"cannot start a process: {error.strerror}")
 
     def poll(self, prefix: str, known: Mapping[JobKey, str]) -> Queue:
         found = {key: (job, is_alive(job)) for key, job in known.items()}
@@ -75,6 +75,10 @@ class Backend(backend.Backend):
             pid = os.fork()
             if not pid:
                 self._become_job(array, index, from_head, to_head)
+        except OSError:
+            os.close(self._pipes.pop(from_runner))
+            os.close(from_runner)
+            raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(from_head)

@@ -39,6 +39,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
     # A rule of the workflow, which comes before the engine's retries: "skip" prunes the task and
     # its consumers, "restart" runs it again in the same folder, "fail" forbids a retry.
     then: Literal["", "skip", "restart", "fail"] = ""
+    lacking: tuple[str, ...] = ()  # with "input": the tasks whose files have gone, and which must run again
 
 
 class Context(Protocol):
@@ -70,6 +71,9 @@ class Context(Protocol):
 
     def enter(self) -> None:
         """Make the task's folder and change into it. Until then the working directory is unspecified."""
+
+    def await_file(self, path: str, size: int) -> bool:
+        """Wait until a producer's file is seen whole here. One grace period serves the whole attempt."""
 
     def checkpoint(self) -> str:
         """Make a folder that survives the task's attempts. Programs find its path in $HPCFLOW_CHECKPOINT."""

@@ -51,7 +51,8 @@ class Core:
         self.witness.heard_from(runner)
         # Once the markers are applied, nothing shows whether these were known.
         strays = [m for m in lines if type(m) is markers.Claimed and m.parcel not in state.parcels]
-        desk.record(heard)
+        # What tasks print is in their own files already.
+        desk.record(Heard(runner, heard.offset, [m for m in lines if type(m) is not markers.Printed]))
         if strays:  # from a head whose log no longer counts
             desk.dismissed.add(runner)
             desk.do(Tell(runner, Stop()))
@@ -91,6 +92,7 @@ class Core:
     def withdrawn(self, parcel: str) -> None:
         self.desk.record(Withdrawn(parcel))
         self.dispatcher.taken(parcel)
+        self.desk.do(Discard(parcel, "head"))
         self.desk.changed = True
 
     def cancel_failed(self) -> None:
@@ -119,7 +121,7 @@ class Core:
             if self.state.stopping:
                 return
             self.dispatcher.decide()
-            if not (graph.resolved or graph.became_ready or self.pools.delayed or self.pools.lines()):
+            if not (graph.resolved or graph.became_ready or self.pools.have_work):
                 self.promises.break_deadlock()
             if not (graph.resolved or graph.became_ready):
                 break

@@ -71,7 +71,12 @@ class Courier:
             self.local.ring()
             self.listener.expect_news()
         for instruction in slow:
-            self._carry_out(instruction)
+            if isinstance(instruction, told.Discard | told.Withdraw):
+                self._carry_out(instruction)
+            else:
+                self.journal.keep_hold()
+                with self.journal.beating():
+                    self._carry_out(instruction)
 
     def _carry_out(self, instruction: told.Instruction) -> None:
         match instruction:
@@ -88,7 +93,6 @@ class Courier:
                     (name for name in os.listdir(self.layout.parcels) if name[0] != "."), starved
                 )
             case told.Submit(token, brief, avoid):
-                self.journal.keep_hold()
                 write_whole(f"{self.layout.jobs}/{token}.json", [msgspec.json.encode(brief)], 0o600)
                 array = job_array(self.layout, brief.site, self.state.arrays[token], self.env, avoid)
                 self.core.submitted(token, self._backend(array.shape.local).submit(array))

@@ -15,6 +15,7 @@ from hpcflow.instance.messages import MAX_PARCEL, Item, Label, Parcel, Product
 from hpcflow.state.tasks import DONE, READY, WAITING, Node
 
 MAX_BACKLOG = 2000  # unclaimed parcels of one line: every claim lists them
+MOST_LINES = 16
 MAX_BYTES = 4 << 20  # of payloads and values in a parcel
 GROWTH = 8  # a parcel holds at most this many tasks for each one of their kind that has finished
 
@@ -44,7 +45,7 @@ class Dispatcher:
         for parcel in desk.state.parcels.values():
             node = self.graph.node_of(next(iter(parcel.tasks)))
             if node.group.cap:
-                self._capped.setdefault((node.group.kind, node.depth), set()).add(parcel.name)
+                self._capped.setdefault((node.group.kind, pools.nesting(node)), set()).add(parcel.name)
 
     def estimate_for(self, task: int) -> Estimate:
         kind = self.graph.node_of(task).group.kind
@@ -54,25 +55,29 @@ class Dispatcher:
         """A parcel was claimed or withdrawn."""
         if line := self.line_of.pop(parcel, None):
             del line.unclaimed[parcel]
-            line.pool.unproven.clear()
 
     def decide(self) -> None:
-        for line in self.pools.lines():
-            pool = line.pool
-            slots = max(1, pool.running + pool.pending) * line.per_runner
-            wanted = min((self.backlog * pool.running + pool.pending or 1) * line.per_runner, MAX_BACKLOG)
-            while line.ready and len(line.unclaimed) < wanted and self._below_cap(line):
-                if not (pool.shape.local or self.desk.is_time(self._allowance.free_at)):
-                    break
-                self._publish(line, min(slots, line.cap or slots))
-            if not (line.ready or line.unclaimed):
-                del pool.lines[line.key]
+        for pool in self.pools.by_shape.values():
+            # Tasks that each state their own resources make a line each, so only the first few are served.
+            most = MOST_LINES + self.backlog * (pool.running + pool.pending) * pool.cores
+            for line in [line for level in pool.levels.values() for line in islice(level.values(), most)]:
+                self._top_up(line)
+                if not (line.ready or line.unclaimed):
+                    pool.drop(line)
+
+    def _top_up(self, line: Line) -> None:
+        pool = line.pool
+        slots = max(1, pool.running + pool.pending) * line.per_runner
+        wanted = min((self.backlog * pool.running + pool.pending or 1) * line.per_runner, MAX_BACKLOG)
+        while line.ready and len(line.unclaimed) < wanted and self._below_cap(line):
+            if not (pool.shape.local or self.desk.is_time(self._allowance.free_at)):
+                return
+            self._publish(line, min(slots, line.cap or slots))
 
     def _below_cap(self, line: Line) -> bool:
         if not line.cap:
             return True
-        # By depth too, or a step that creates its like would wait for itself.
-        out = self._capped.setdefault((line.kind, line.depth), set())
+        out = self._capped.setdefault(line.capped_as, set())
         out &= self.desk.state.parcels.keys() if len(out) >= line.cap else out
         return len(out) < line.cap
 
@@ -126,7 +131,7 @@ class Dispatcher:
         name = str(Label(line.pool.name, desk.epoch, self._number, line.depth, *line.demand, needs_seconds))
         line.unclaimed[name], self.line_of[name] = starts, line
         if line.cap:
-            self._capped[line.kind, line.depth].add(name)
+            self._capped[line.capped_as].add(name)
         desk.record(Published(name, list(packing.tasks)))
         desk.do(Publish(name, packing.parcel))
 

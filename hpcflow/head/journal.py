@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hpcflow.errors import HpcflowError
 from hpcflow.instance import epochs
@@ -60,6 +61,22 @@ class Journal:
             self._checked_at, self.cancel_requested = now, self.epoch in cancelled
         if now - self._written_at >= epochs.BEAT:
             self.write([Beat()])
+
+    @contextlib.contextmanager
+    def beating(self) -> Iterator[None]:
+        """Show signs of life during a call that may be slow, and that does not write here itself."""
+
+        def beat(number: int, frame: object) -> None:
+            with contextlib.suppress(OSError):  # the next record will meet it too
+                self.write([Beat()])
+
+        before = signal.signal(signal.SIGALRM, beat)
+        signal.setitimer(signal.ITIMER_REAL, epochs.BEAT, epochs.BEAT)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, before)
 
     def snapshot(self, final: bool = False) -> None:
         """Snapshots cost a bounded share of the work of writing the log."""

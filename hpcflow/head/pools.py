@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import zlib
 from collections import deque
+from collections.abc import Iterator
 
 import msgspec
 
@@ -14,6 +15,7 @@ from hpcflow.head.desk import Desk
 from hpcflow.instance.journal import Rejected
 from hpcflow.site.placement import place
 from hpcflow.site.shape import Shape
+from hpcflow.state.tasks import NO_PARENT, Node
 
 BESIDE_HEAD = 4  # the most cores for local tasks
 LONGEST_DELAY = 60
@@ -26,10 +28,16 @@ class Pool:
         self.shape = shape
         self.name = f"{zlib.crc32(msgspec.json.encode(shape)):08x}"
         self.cores = min(shape.cores, slots) if slots and shape.packs and not shape.local else shape.cores
-        self.lines: dict[object, Line] = {}  # only those with work
+        self.levels: dict[int, dict[object, Line]] = {}  # the lines that have work, by depth
         self.running = self.pending = 0  # runners, as last counted
-        # The arrays submitted since a parcel was last claimed, and whether a job of theirs has ended.
-        self.unproven: dict[str, bool] = {}
+
+    def lines(self) -> Iterator[Line]:
+        return (line for level in self.levels.values() for line in level.values())
+
+    def drop(self, line: Line) -> None:
+        del self.levels[line.depth][line.key]
+        if not self.levels[line.depth]:
+            del self.levels[line.depth]
 
     def demand(self, resources: Resources) -> tuple[int, int, int]:
         """The cores, memory and GPUs that a task takes from a runner. What is too big runs alone."""
@@ -49,7 +57,7 @@ class Line:
         self.demand = pool.demand(resources)
         room = (pool.cores, pool.shape.memory, pool.shape.gpus)
         self.per_runner = min(have // need for have, need in zip(room, self.demand, strict=True) if need)
-        self.cap, self.kind = 0, ""
+        self.cap, self.capped_as = 0, ("", 0)
         self.ready: deque[range] = deque()
         self.size = 0
         self.unclaimed: dict[str, int] = {}  # parcels, and how many of their tasks could start now
@@ -73,8 +81,9 @@ class Pools:
             self._by_resources[resources] = self.of_shape(self._shape_for(resources))
         return self._by_resources[resources]
 
-    def lines(self) -> list[Line]:
-        return [line for pool in self.by_shape.values() for line in pool.lines.values()]
+    @property
+    def have_work(self) -> bool:
+        return bool(self.delayed) or any(pool.levels for pool in self.by_shape.values())
 
     def take_in(self) -> None:
         """Line up the tasks that have become ready."""
@@ -82,7 +91,7 @@ class Pools:
         if self._rebuilds != graph.rebuilds:
             self._rebuilds = graph.rebuilds
             self.delayed.clear()
-            for line in self.lines():
+            for line in (line for pool in self.by_shape.values() for line in pool.lines()):
                 line.ready.clear()
                 line.size = 0
         while graph.became_ready:
@@ -117,16 +126,26 @@ class Pools:
             return
         group, past, shape = node.group, state.pasts.get(tasks.start), pool.shape
         outlasted = past.outlasted if past and shape.default_time else 0
-        key = (resources, node.depth, group.cap and group.kind, outlasted and int(outlasted).bit_length())
-        line = pool.lines.get(key)
+        capped_as = (group.kind, self.nesting(node)) if group.cap else ("", 0)
+        key = (resources, capped_as, outlasted and int(outlasted).bit_length())
+        level = pool.levels.setdefault(node.depth, {})
+        line = level.get(key)
         if line is None:
             seconds = resources.seconds or min(2 * outlasted, shape.max_time or 2 * outlasted)
-            line = pool.lines[key] = Line(pool, key, resources, node.depth, seconds)
-            line.cap, line.kind = group.cap, group.kind
+            line = level[key] = Line(pool, key, resources, node.depth, seconds)
+            line.cap, line.capped_as = group.cap, capped_as
         # A retry goes first: its consumers have waited longest.
         (line.ready.appendleft if past else line.ready.append)(tasks)
         line.size += len(tasks)
         self.desk.changed = True
+
+    def nesting(self, node: Node) -> int:
+        """Its ancestors of its own kind. Each such level has its own cap, or it would wait for itself."""
+        count, kind = 0, node.group.kind
+        while node.parent != NO_PARENT:
+            node = self.desk.graph.node_of(node.parent)
+            count += node.group.kind == kind
+        return count
 
     def _shape_for(self, resources: Resources) -> Shape:
         desk = self.desk

@@ -42,6 +42,10 @@ class Promises:
                 self._advance(_Gathering(task, watch, key))
 
     def decide(self) -> None:
+        while self.graph.revised:
+            name = self.graph.revised.pop()
+            for task, watch in self.state.watches.items():
+                self.watch(task, [key for key in watch.keys if key[0] == name])
         resolved, self.graph.resolved = self.graph.resolved, []
         for name, output in resolved if self._awaited else ():
             if by_output := self._awaited.get(name):

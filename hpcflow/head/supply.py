@@ -46,13 +46,14 @@ class Supply:
         self._number = 0
         self._short_since: dict[Pool, float] = {}
         self._workless_since: dict[Pool, float] = {}
+        self._queued_since: dict[Pool, float] = {}
         self._submit_at: dict[Pool, float] = {}
         self._unanswered = 0
         self._prospects: tuple[object, float, Counter[Pool] | None] = (None, -NEVER, None)
         # What the scheduler's refusals have taught.
         self._array_size = desk.site.limits.array_size or MOST_JOBS
         self._batch = MOST_JOBS
-        self._needs_every_node = False
+        self._needs_every_node = self._local_refusal = False
         self._refusals = 0
         self._retry_at = 0.0
         self._refused_since = NEVER
@@ -61,6 +62,8 @@ class Supply:
         desk, array = self.desk, self.state.arrays[token]
         self._unanswered -= 1
         self.desk.changed, self._review_at = True, 0
+        if array.shape.local:
+            self._local_refusal = isinstance(answer, Refused)
         if not isinstance(answer, Refused):
             desk.record(Submitted(token, answer))
             self._refusals, self._refused_since = 0, NEVER
@@ -101,7 +104,7 @@ class Supply:
 
     def decide(self) -> None:
         desk = self.desk
-        unserved = any(p.lines and not (p.running or p.pending) for p in self.pools.by_shape.values())
+        unserved = any(p.levels and not (p.running or p.pending) for p in self.pools.by_shape.values())
         if not self.desk.changed or not (
             (unserved and desk.now >= self._retry_at) or desk.is_time(self._review_at)
         ):
@@ -112,16 +115,26 @@ class Supply:
                 if runner.hello.host in bad and not desk.is_local(runner):
                     self._dismiss(name)
         censuses = self._count()
-        starved = False
+        room_for = NEVER  # the most idle runners that a pool may keep, for the sake of others
         for pool, census in censuses.items():
-            if pool.lines:
+            if pool.levels:
                 self._workless_since.pop(pool, None)
-                starved |= self._add_jobs(pool, census, censuses)
+                starved = self._add_jobs(pool, census, censuses)
+                room_for = min(room_for, 0 if starved else self._room_to_idle(pool))
             else:
                 self._short_since.pop(pool, None)
+                self._queued_since.pop(pool, None)
         for pool, census in censuses.items():
-            if not pool.lines and census.jobs and not pool.shape.local:
-                self._shed_jobs(pool, census, starved)
+            if not pool.levels and census.jobs and not pool.shape.local:
+                self._shed_jobs(pool, census, room_for)
+
+    def _room_to_idle(self, pool: Pool) -> float:
+        """Our own idle runners may be what keeps this pool's jobs pending."""
+        if pool.running or pool.shape.local:
+            self._queued_since.pop(pool, None)
+            return NEVER
+        since = self._queued_since.setdefault(pool, self.desk.now)
+        return 0 if self._after(since + 4 * SPARE) else 1 if self._after(since + SPARE) else NEVER
 
     def _after(self, moment: float) -> bool:
         due = self.desk.is_time(moment)
@@ -162,7 +175,7 @@ class Supply:
 
     def _works(self, pool: Pool) -> list[Work]:
         works = []
-        for line in pool.lines.values():
+        for line in pool.lines():
             tasks = line.size + sum(line.unclaimed.values())
             parcels = (
                 self.state.parcels[name].tasks for name in line.unclaimed if name in self.state.parcels
@@ -187,7 +200,8 @@ class Supply:
             self._short_since.pop(pool, None)
             return False
         if shape.local:
-            self._submit(pool, 1, 1, 0)
+            if not self._local_refusal or self._after(self._retry_at):
+                self._submit(pool, 1, 1, 0)
             return False
         if self._unanswered:  # one at a time, since each answer may teach a limit
             return False
@@ -239,7 +253,6 @@ class Supply:
         token = f"{desk.prefix}{desk.epoch}-{self._number}"
         desk.record(Submitting(token, pool.shape, count, runners, time, desk.now + desk.wall_offset))
         pool.pending += count * runners
-        pool.unproven[token] = False
         pace = pacing.pace_for(pool.running + pool.pending, desk.site.limits.file_operations)
         avoid = () if pool.shape.local else self._bad_nodes()
         desk.do(
@@ -254,14 +267,14 @@ class Supply:
         )
         return tuple(worst[: 1 + len(self.state.departed) // 10])
 
-    def _shed_jobs(self, pool: Pool, census: _Census, starved: bool) -> None:
+    def _shed_jobs(self, pool: Pool, census: _Census, most: float) -> None:
         """Let go of the jobs that no work waits for."""
         desk = self.desk
         pending = [job for job, live, _ in census.jobs if live and job.id and job.state == "pending"]
         if not (pending or census.idle):
             return
         prospects = self._waiting_tasks()
-        keep = 0 if starved else NEVER if prospects is None else max(0, prospects[pool] - census.working)
+        keep = most if prospects is None else min(most, max(0, prospects[pool] - census.working))
         since = self._workless_since.setdefault(pool, desk.now)
         if pending and (not keep or self._after(since + SPARE)):
             desk.dismissed.update(job_name(job.token, job.index) for job in pending)

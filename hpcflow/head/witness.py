@@ -118,6 +118,9 @@ class Witness:
             self.desk.record(JobSeen(*key, found.id, found.state, found.reason))
         if found.state == "unsure" and not self._runners_of(name):
             self._end(name, self.state.jobs[name])
+        if found.stuck:
+            self.desk.dismissed.add(name)
+            self.desk.do(Cancel(local, [found.id], pending_only=True))
         if found.hopeless and name not in self.desk.dismissed:
             self.desk.stop("failed", f"job {found.id} can never start. The scheduler says: {found.reason}")
 
@@ -151,13 +154,20 @@ class Witness:
     def _check_silence(self) -> None:
         desk = self.desk
         heartbeat = max(self.timing.heartbeat, desk.pace)
+        if (late := desk.now - self._silence_check_at) > heartbeat:  # it was the head that was away
+            self._heard_at = {name: min(at + late, desk.now) for name, at in self._heard_at.items()}
         self._silence_check_at = desk.now + heartbeat / 2
         desk.is_time(self._silence_check_at)
         for name, runner in self.state.runners.items():
             silence = desk.now - self._heard_at.setdefault(name, desk.now)
             job = self.state.jobs.get(_job_of(name))
-            unseen = job is None or job.state == "unsure"
-            if silence > (3 * heartbeat if unseen else max(self.timing.silence, 4 * heartbeat)):
+            if job is None or job.state == "unsure":
+                limit = 3 * heartbeat
+            elif self.state.arrays[job.token].runners > 1:  # its job is listed while any node lives
+                limit = 6 * heartbeat
+            else:
+                limit = max(self.timing.silence, 4 * heartbeat)
+            if silence > limit:
                 self._suspect([name], local=False)
             elif silence > 2 * heartbeat and name not in self._asked_about:
                 self._asked_about.add(name)
@@ -207,13 +217,11 @@ class Witness:
 
     def _end(self, name: str, job: Job) -> None:
         desk = self.desk
-        desk.record(JobEnded(job.token, job.index))
+        wanted = bool(job.id and self.pools.of_shape(self.state.arrays[job.token].shape).levels)
+        desk.record(JobEnded(job.token, job.index, wanted and not (name in desk.dismissed or self.closing)))
         self.ended_since_refusal |= bool(job.id) and not desk.is_local(job)
-        pool = self.pools.of_shape(self.state.arrays[job.token].shape)
-        if job.id and job.token in pool.unproven and not (name in desk.dismissed or self.closing):
-            pool.unproven[job.token] = True
-            if sum(pool.unproven.values()) >= MAX_BARREN:
-                desk.stop("failed", f"{MAX_BARREN} jobs in a row ended without starting a task.", job.token)
+        if sum(self.state.unproven[token] for token in self.state.unproven_like(job.token)) >= MAX_BARREN:
+            desk.stop("failed", f"{MAX_BARREN} jobs in a row ended without starting a task.", job.token)
         desk.dismissed.discard(name)
 
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
+import stat
 import time
 from collections.abc import Iterable
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+MOST_HASHED = 16 << 20
 
 
 def write_whole(path: str, chunks: Iterable[bytes | memoryview], mode: int = 0o644) -> None:
@@ -25,18 +28,33 @@ def write_whole(path: str, chunks: Iterable[bytes | memoryview], mode: int = 0o6
         raise
 
 
-def stamp_of(paths: Iterable[str]) -> str:
-    """A digest of the sizes and times of files, which need not exist. Empty if none is named."""
-    from hashlib import blake2b
+def stamp_of(paths: Iterable[str], root: str = "") -> str:
+    """A digest of the sizes and times of files, which need not exist. Empty if none is named.
 
+    A relative path is in the instance `root`. A replayed parent writes those anew, so their content counts.
+    """
     marks = []
     for path in sorted(set(paths)):
         try:
-            status = os.stat(path)
-            marks.append((path, status.st_size, status.st_mtime_ns))
+            status = os.stat(whole := os.path.join(root, path))
+            by_content = whole != path and stat.S_ISREG(status.st_mode) and status.st_size <= MOST_HASHED
+            version = status.st_size, status.st_mtime_ns
+            marks.append((path, _digest_of_file(whole, version) if by_content else version))
         except (OSError, ValueError):
-            marks.append((path, -1, 0))
-    return blake2b(ascii(marks).encode(), digest_size=12).hexdigest() if marks else ""
+            marks.append((path, ""))
+    return _digest(ascii(marks).encode()) if marks else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _digest_of_file(path: str, version: object) -> str:
+    with open(path, "rb") as file:
+        return _digest(file.read())
+
+
+def _digest(data: bytes) -> str:
+    from hashlib import blake2b
+
+    return blake2b(data, digest_size=12).hexdigest()
 
 
 def await_file(path: str, size: int, patience: float) -> bool:

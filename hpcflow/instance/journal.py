@@ -106,6 +106,7 @@ class JobSeen(Line):
 class JobEnded(Line):
     token: str
     index: int
+    by_itself: bool = False  # unasked, while work waited for it
 
 
 class RunnerLost(Line):

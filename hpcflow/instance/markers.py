@@ -46,7 +46,7 @@ class Finished(Line):
     cpu: float = 0
     memory: int = 0  # at its peak
     sizes: tuple[int, ...] = ()  # of the group's products; -1 for one that it did not make
-    purged: int | None = None  # the producer whose file has gone
+    purged: tuple[int, ...] = ()  # the producers whose files have gone
 
 
 class Provisional(Line):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import signal
 import time
 
 from hpcflow.backend import open_backend
@@ -12,6 +14,7 @@ from hpcflow.instance.journal import Stopping
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import read_manifest
 from hpcflow.instance.pacing import pause_after
+from hpcflow.processes import is_alive, pid_of
 from hpcflow.run.head_job import is_queued
 from hpcflow.run.resume import take_over
 from hpcflow.run.session import HeadAlive
@@ -68,6 +71,9 @@ def cancel(layout: Layout) -> None:
     while True:
         while head := live_head(layout):
             request_cancel(layout, head[0])
+            if head[1] and is_alive(head[1]):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid_of(head[1]), signal.SIGCONT)  # in case of Ctrl-Z
             while live_head(layout) == head:
                 time.sleep(0.1)
         try:

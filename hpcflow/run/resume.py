@@ -79,7 +79,8 @@ def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
     state = session.state
     revising = how.update is not None or how.rerun
     if state.ended and not revising and (unattended or state.ended.ending == "done"):
-        return show_ending(layout, state)
+        # Silently, or cron would mail the ending for ever.
+        return int(state.ended.ending != "done") if unattended else show_ending(layout, state)
     if (revising or options.site or options.backend) and not state.ended:
         where = shown_path(layout.root)
         fix = f"First finish it with `hpcflow resume {where}`, or end it with `hpcflow cancel {where}`."
@@ -92,7 +93,7 @@ def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
         session.manifest = replace(session.manifest, site=options.site_file)
     records: list[Record] = []
     if state.ended or (state.stopping and state.stopping.ending == "failed" and not unattended):
-        outdated = [] if how.update is None else _with_changed_files(state)
+        outdated = [] if how.update is None else _with_changed_files(state, layout.root)
         records.append(Reopened(_find_tasks(state, how.rerun), outdated))
     if how.update is not None:
         records.append(_update(session, how.update, settings, options.dry_run))
@@ -140,9 +141,9 @@ def _find_tasks(state: RunState, patterns: tuple[str, ...]) -> list[int]:
     return tasks
 
 
-def _with_changed_files(state: RunState) -> list[int]:
+def _with_changed_files(state: RunState, root: str) -> list[int]:
     """A parent that is itself unchanged would not be replayed, and so would not notice."""
-    stamp = functools.cache(lambda files: stamp_of(map(os.fsdecode, files)))
+    stamp = functools.cache(lambda files: stamp_of(map(os.fsdecode, files), root))
     return [
         task
         for node in state.graph.nodes

@@ -136,11 +136,10 @@ class Session:
 
     def _conclude(self, journal: Journal) -> None:
         state = self.state
-        ending = state.verdict()
+        ending, front_end = state.verdict(), open_front_end(self.manifest.front_end)
         try:
-            conclusion = open_front_end(self.manifest.front_end).conclude(
-                self.layout.root, state.graph, ending == "done"
-            )
+            with journal.beating():
+                conclusion = front_end.conclude(self.layout.root, state.graph, ending == "done")
         except HpcflowError as error:
             conclusion = Conclusion(error=str(error))
         if conclusion.error and ending == "done":

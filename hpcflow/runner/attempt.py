@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from hpcflow.errors import HpcflowError
 from hpcflow.graph.context import Context, Outcome
 from hpcflow.graph.model import REPLICA_MASK, Group
@@ -65,6 +67,7 @@ class Attempt:
         self.values: Mapping[Key, Delivered] = self._values
         self._outputs: dict[Key, Delivered] = {}
         self._entered = False
+        self._patient_until = 0.0
         self._watched: set[Key] = set()
         self._asked = self._answered = self._seen = 0
         self._cpu, self._memory = 0.0, 0
@@ -86,12 +89,15 @@ class Attempt:
         at, began, cpu = round(time.time(), 3), time.monotonic(), time.process_time()
         stamp = checkpoint_stamp(self._checkpoint) if item.attempt > 1 and not item.anew else ""
         link.send(markers.Started(item.task, at, stamp))
-        purged = None
+        purged: tuple[int, ...] = ()
         try:
             if item.dirty:
                 self._clear_the_way()
-            purged = self._await_products() if item.products else None
-            outcome = purged[1] if purged else self._call() or markers.SUCCESS
+            if item.products and (gone := [p for p in item.products if not self.await_file(p.path, p.size)]):
+                purged = tuple({product.producer: None for product in gone})
+                outcome = Outcome("input", error=f"{self.root}/{gone[0].path} has gone, or is cut short.")
+            else:
+                outcome = self._call() or markers.SUCCESS
         except Unjudged as stop:
             outcome = stop.outcome
         except BaseException as error:
@@ -109,13 +115,15 @@ class Attempt:
         if succeeded and group.products:
             finished.sizes = tuple(size_of(f"{self.folder}/{name}") for name in group.products)
         elif not succeeded:
-            finished.purged = purged[0] if purged else None
+            finished.purged = purged
             if outcome.reason == "error" and not group.spawns and disk_is_full(self.root):
                 finished.outcome = Outcome("disk")
             elif len(outcome.error) > MAX_ERROR:
                 cut = outcome.error[: MAX_ERROR // 2] + "\n[...]\n" + outcome.error[-MAX_ERROR // 2 :]
-                finished.outcome = Outcome(outcome.reason, outcome.exit_code, cut, outcome.then)
+                finished.outcome = replace(outcome, error=cut)
         link.await_printed()
+        if not group.spawns:
+            link.restore()
         link.outbox.append(finished)
         return self._outputs if succeeded else None
 
@@ -139,17 +147,13 @@ class Attempt:
         if self._relative and self._item.anew:
             set_aside(self._checkpoint, f"{aside}-checkpoint")
 
-    def _await_products(self) -> tuple[int, Outcome] | None:
-        deadline = time.monotonic() + self._shift.patience
-        for product in self._item.products:
-            path = f"{self.root}/{product.path}"
-            # On one host nothing lags, and a file that has shrunk was edited on purpose.
-            size = product.size if self._shift.patience else 0
-            if not await_file(path, size, deadline - time.monotonic()):
-                return product.producer, Outcome("input", error=f"{path} has gone, or is cut short.")
-        return None
-
     # The Context
+
+    def await_file(self, path: str, size: int) -> bool:
+        patience, now = self._shift.patience, time.monotonic()
+        self._patient_until = self._patient_until or now + patience
+        # On one host nothing lags, and a file that has shrunk was edited on purpose.
+        return await_file(os.path.join(self.root, path), size if patience else 0, self._patient_until - now)
 
     def communicator(self) -> Any:
         from hpcflow.runner.launching.world import lone_communicator

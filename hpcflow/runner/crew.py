@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import select
 import signal
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from hpcflow.runner.room import Room
 from hpcflow.runner.wire import Run
 
 MAX_WAITING = 256  # tasks that have lent their slot; each is a process
+OVERLAP_AFTER = 0.5  # seconds for which such a task waits to get it back
 
 
 class Crew:
@@ -34,13 +36,15 @@ class Crew:
         self.pipes = select.poll()
         self._private = private  # the runner's own descriptors
         self._lending: set[Lane] = set()
+        spare_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 100
+        self._most_waiting = max(1, min(MAX_WAITING, spare_files // 9 - 2 * setting.brief.cores))
         self._spare: list[WorkerProcess] = []
         self._owners: dict[int, WorkerProcess] = {}  # by pipe
         self._workers: dict[int, WorkerProcess] = {}  # by process id
 
     @property
     def is_busy(self) -> bool:
-        return len(self.lanes) > len(self._lending)
+        return len(self.lanes) > len(self._lending) or not all(lane.pause for lane in self._lending)
 
     @property
     def is_lending(self) -> bool:
@@ -50,6 +54,13 @@ class Crew:
         self.lease = until
         for worker in self.lanes:
             worker.board.lease = until
+
+    def has_room_for(self, label: Label) -> bool:
+        """A task that waits still holds its memory and GPUs. Only deeper work may borrow those."""
+        holding = [lane.slot for lane in self._lending if lane.depth >= label.depth]
+        memory = label.memory and label.memory + sum(slot.memory for slot in holding)
+        gpus = label.gpus and label.gpus + sum(len(slot.gpus) for slot in holding)
+        return self.room.fits(label.cores, memory, gpus)
 
     def start(self, label: Label, data: bytes, fresh: bool, now: float) -> Parcel:
         parcel = PARCELS.decode(data)
@@ -64,6 +75,7 @@ class Crew:
                 find_entry(parcel.groups[0].entry)
             worker = self._hire(character)
         self.lanes[worker] = Lane(self.setting, worker, parcel, slot, self._tell, now)
+        self.lanes[worker].depth = label.depth
         worker.board.lease = self.lease
         worker.send(Run(Raw(data), slot, fresh))
         return parcel
@@ -86,6 +98,7 @@ class Crew:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if worker := self._workers.get(ended[0]):
+                    worker.reaped = True
                     self._bury(worker, ended[1], now)
 
     def tick(self, now: float) -> float:
@@ -96,20 +109,33 @@ class Crew:
                 self._lending.add(lane)
                 self.room.give_back(lane.slot)
                 self.freed |= not lane.mail
-            if lane.wants_slot(now) and (slot := self.room.retake(lane.slot)):
-                self._lending.remove(lane)
-                lane.wake(slot)
+            if lane in self._lending:
+                due = min(due, self._resume(lane, now))
             due = min(due, lane.tick(now))
-        if len(self._lending) > MAX_WAITING:
-            self.park(len(self._lending) - MAX_WAITING)
+        if len(self._lending) > self._most_waiting:
+            self.park(len(self._lending) - self._most_waiting)
         return due
 
+    def _resume(self, lane: Lane, now: float) -> float:
+        wants = lane.wants_slot(now)
+        if (wants or not lane.pause) and (slot := self.room.retake(lane.slot)):
+            self._lending.remove(lane)
+            lane.slot = slot
+        elif wants:
+            # The borrower may run for hours, so the two then share. Nothing new starts until that is over.
+            lane.ready_since = lane.ready_since or now
+            if lane.slot.gpus or now < lane.ready_since + OVERLAP_AFTER:
+                return float("inf") if lane.slot.gpus else lane.ready_since + OVERLAP_AFTER
+        if wants:
+            lane.wake(now)
+        return float("inf")
+
     def is_owed_a_slot(self, now: float) -> bool:
-        return any(lane.wants_slot(now) for lane in self._lending)
+        return any(lane.wants_slot(now) or not lane.pause for lane in self._lending)
 
     def park(self, most: int) -> None:
         """Stop tasks that wait, the longest held first."""
-        for lane in [lane for lane in self.lanes.values() if lane in self._lending][:most]:
+        for lane in [lane for lane in self.lanes.values() if lane.pause][:most]:
             lane.park()
             self._end_lane(lane)
 

@@ -41,8 +41,10 @@ class Lane:
     ) -> None:
         self.setting, self.worker, self.parcel, self.slot, self._tell = setting, worker, parcel, slot, tell
         self.places = {item.task: place for place, item in enumerate(parcel.items)}  # of tasks not yet ended
+        self.depth = 0
         self.mail: list[Deliver] = []
         self.pause: Pause | None = None  # while the slot is lent
+        self.ready_since: float | None = None  # when it began to want the slot back
         self.over = self.spoilt = False
         self._allowed = len(parcel.items)
         self._overrun_at = now + 2 * parcel.span
@@ -53,10 +55,10 @@ class Lane:
         self._victims: set[int] = set()
         self._verdict: Reason = "ok"
         self._kill_at = NEVER
-        self._warned = False
+        self._warned: Reason | None = None  # of which end
         self._files: dict[int, tuple[int, codecs.IncrementalDecoder]] = {}
         self._relayed = 0
-        worker.board.verdict = "ok"
+        worker.board.verdict, worker.board.warned = "ok", False
         worker.allow(self._allowed)
 
     @property
@@ -91,8 +93,9 @@ class Lane:
             and (self.mail or (timeout is not None and now >= self._paused_at + timeout))
         )
 
-    def wake(self, slot: Slot) -> None:
-        self.slot, self.pause = slot, None
+    def wake(self, now: float) -> None:
+        self._started_at += now - self._paused_at  # waiting uses none of its time limit
+        self.pause, self.ready_since = None, None
         self._untold = [marker for marker in self._untold if type(marker) is not markers.Blocked]
         self.worker.send(Wake(self.mail))
         self.mail = []
@@ -122,8 +125,8 @@ class Lane:
     def abort(self, reason: Reason, now: float) -> None:
         """End the lane, whatever it is doing."""
         self.give_up_rest(now)
-        self._warn()
-        self._terminate(reason, now, worker_too=True, gently=reason == "lost" and self._warned)
+        self._warn(reason, now)
+        self._terminate(reason, now, worker_too=True, gently=reason == "lost" and bool(self._warned))
 
     def died(self, status: int, now: float) -> None:
         if self._current:
@@ -183,6 +186,8 @@ class Lane:
             own = self._started_at + resources.seconds
             limit = min(own, max(limit - END_MARGIN, (limit + self._started_at) / 2))
         doomed = self._current.task in self._victims
+        if self.pause and not doomed:
+            return NEVER
         if doomed or (resources.seconds and now >= limit):
             self.give_up_rest(now)
             if self._allowed == place + 1:  # or else the worker has moved on
@@ -194,13 +199,14 @@ class Lane:
             warn_at = max(limit - resources.signal_seconds, (limit + self._started_at) / 2)
             if now < warn_at:
                 return warn_at
-            self._warn()
+            self._warn("time" if resources.seconds else "lost", now)
         return limit if resources.seconds else NEVER
 
-    def _warn(self) -> None:
+    def _warn(self, reason: Reason, now: float) -> None:
         if self._current and self.parcel.resources.signal and not self._warned:
-            self._warned = True
-            self.worker.signal(self.parcel.resources.signal_number, worker_too=not self._group().spawns)
+            self.give_up_rest(now)
+            self._warned, self.worker.board.warned = reason, True
+            self.worker.warn(self.parcel.resources.signal_number, worker_too=not self._group().spawns)
 
     def _terminate(self, reason: Reason, now: float, worker_too: bool, gently: bool = False) -> None:
         self._verdict = self.worker.board.verdict = reason
@@ -214,9 +220,11 @@ class Lane:
         # A program that ran out of time has been judged by the workflow's own rules.
         if self._verdict != "ok" and self.spoilt:
             marker.outcome = Outcome(self._verdict, marker.outcome.exit_code)
+        elif self._warned and marker.outcome.reason != "ok":  # it has saved its work and given up
+            marker.outcome = Outcome(self._warned, marker.outcome.exit_code)
         del self.places[marker.task]
         self._tell(marker)
-        self._current, self._has_output, self._warned, self._relayed = None, False, False, 0
+        self._current, self._has_output, self._warned, self._relayed = None, False, None, 0
         self._untold = []
         if self.mail:
             self.mail = [letter for letter in self.mail if letter.task != marker.task]
@@ -227,6 +235,7 @@ class Lane:
         self.worker.revoke(len(self.parcel.items))
         self._return(list(self.places))
         self.over = True
+        self.spoilt |= self._verdict != "ok"  # what ignored SIGTERM goes with the worker
 
     def _return(self, tasks: list[int], behind: float = 0) -> None:
         for task in tasks:

@@ -10,12 +10,13 @@ import select
 import signal
 import sys
 import time
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.logs import encode_lines, write_all
 from hpcflow.instance.messages import Brief
 from hpcflow.runner.exits import OomCounter
+from hpcflow.runner.sessions import signal_session
 from hpcflow.runner.wire import ORDERS, Board, Order, Report
 
 
@@ -54,10 +55,14 @@ class Link:
         self._printed = select.poll()
         for pipe in ends.printed:
             self._printed.register(pipe, select.POLLIN)
-        os.setpgid(0, 0)
+        os.setsid()
+        self._streams, self._umask = (os.dup(1), os.dup(2)), os.umask(0o022)
+        os.umask(self._umask)
+        # A task's own forks, such as a multiprocessing pool, must not inherit our handler.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         resource.setrlimit(resource.RLIMIT_NOFILE, setting.open_files)
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+        for number in (signal.SIGALRM, signal.SIGCHLD, signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
         sys.stdout = open(1, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
         sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
@@ -73,7 +78,7 @@ class Link:
     def next_order(self) -> Order:
         line = self._orders.readline()
         if not line:
-            os._exit(0)
+            self._follow_runner()
         return ORDERS.decode(line)
 
     def send(self, report: Report) -> None:
@@ -82,7 +87,17 @@ class Link:
         try:
             write_all(self._ends.reports, data)
         except BrokenPipeError:
-            os._exit(0)
+            self._follow_runner()
+
+    def _follow_runner(self) -> NoReturn:
+        signal_session(self.pid, signal.SIGKILL)
+        os._exit(0)
+
+    def restore(self) -> None:
+        """Undo what a Python task may have done to the process, as when it silences a library."""
+        os.dup2(self._streams[0], 1)
+        os.dup2(self._streams[1], 2)
+        os.umask(self._umask)
 
     def await_printed(self) -> None:
         """Wait until the runner has taken what this task printed, so that it is filed under this task."""

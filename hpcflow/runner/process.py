@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from hpcflow.instance.logs import encode_lines, write_all
 from hpcflow.runner.link import Ends, Link, Setting
+from hpcflow.runner.sessions import signal_group, signal_session
 from hpcflow.runner.wire import REPORTS, Board, Order, Report
 from hpcflow.runner.worker import serve
 
@@ -19,6 +20,7 @@ class WorkerProcess:
         """Fork a worker. `others` are the runner's descriptors, which it must not keep open."""
         self.character = character  # a worker only runs tasks that agree on this
         self.board = Board()
+        self.reaped = False
         orders, self._orders = os.pipe()
         self.reports, reports = os.pipe()
         # The worker takes a token before each task, so taking tokens back revokes tasks without a race.
@@ -42,8 +44,6 @@ class WorkerProcess:
                 sys.excepthook(type(error), error, error.__traceback__)
             finally:
                 os._exit(1)
-        with contextlib.suppress(OSError):  # the worker does this too; whichever is first
-            os.setpgid(self.pid, self.pid)
         for pipe in (orders, reports, lifeline, stdout, stderr):
             os.close(pipe)
 
@@ -82,14 +82,21 @@ class WorkerProcess:
             return len(os.read(self._tokens_out, count))
         return 0
 
+    def warn(self, number: int, worker_too: bool) -> None:
+        """Signal only the task's own group: a launcher passes that on to its ranks."""
+        if group := self.board.command or (worker_too and self.pid):
+            signal_group(group, number)
+
     def signal(self, number: int, worker_too: bool) -> None:
-        for group in (self.board.command, self.pid if worker_too else 0):
-            if group:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(group, number)
+        if self.board.command or worker_too:
+            signal_session(self.pid, number)
+        if worker_too:
+            signal_group(self.pid, number)
 
     def destroy(self) -> None:
         """End the worker and all that it started."""
         self.signal(signal.SIGKILL, worker_too=True)
+        if not self.reaped:
+            os.kill(self.pid, signal.SIGKILL)  # it may not have its own group yet
         for pipe in self.descriptors:
             os.close(pipe)

@@ -180,7 +180,9 @@ class Runner:
             with contextlib.suppress(msgspec.DecodeError):  # empty, or torn by a head that died
                 self._heed(MESSAGES.decode(line))
                 self._news_at, self._look_at = now, 0
-        crew.renew_lease(0 if self._aborted else now + pacing.lease(self.timing.grace))
+        crew.renew_lease(
+            0 if self._aborted and not self._signalled else now + pacing.lease(self.timing.grace)
+        )
 
     def _heed(self, message: messages.Message) -> None:
         lanes = self.crew.lanes.values()
@@ -217,7 +219,7 @@ class Runner:
         for label in timely:
             if not crew.room.cores or misses >= MOST_MISSES:
                 break
-            if crew.room.fits(label.cores, label.memory, label.gpus):
+            if crew.has_room_for(label):
                 self._allowance.spend(1 + pacing.READ, now)
                 if data := self.claims.claim(label):
                     self.reporter.add_at_once(markers.Claimed(str(label)))

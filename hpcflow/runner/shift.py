@@ -16,6 +16,7 @@ from hpcflow.instance.files import DISK_FULL
 from hpcflow.machine import GPU_VARIABLES
 from hpcflow.runner.exits import disk_is_full, outcome_of
 from hpcflow.runner.link import Link
+from hpcflow.runner.sessions import signal_group
 from hpcflow.runner.wire import Slot
 
 if TYPE_CHECKING:
@@ -71,8 +72,9 @@ class Shift:
             return pid, None
         self.attend(pid)
         _, status, usage = os.wait4(pid, 0)
-        if self.resources.ranks > 1 and (self.link.signalled or self.link.board.verdict != "ok"):
-            _await_group(pid)  # a shell has died at once, and its launcher is still ending the ranks
+        if self.link.signalled or self.link.board.verdict != "ok" or self.link.board.warned:
+            # A shell dies at once, while its program saves or its launcher ends the ranks.
+            _await_group(pid, self.resources.signal_seconds if self.link.board.warned else _LAUNCHER_GRACE)
         end_group(pid)
         self.attend(0)
         return self.judge(outcome_of(status), time.monotonic() - began), usage
@@ -121,7 +123,7 @@ class Shift:
         self.link.signalled = True
         if not self.link.board.command:
             signal.signal(number, signal.SIG_DFL)
-            os.kill(self.link.pid, number)
+            os.kill(os.getpid(), number)
 
     def _spawn(self, argv: Sequence[str], env: dict[str, str], streams: Streams) -> int:
         program = (
@@ -150,8 +152,9 @@ class Shift:
         return self._programs[name, path]
 
 
-def _await_group(pid: int) -> None:
-    deadline = time.monotonic() + _LAUNCHER_GRACE
+def _await_group(pid: int, patience: float) -> None:
+    """The runner ends the wait, with SIGKILL. The bound is for members that nobody reaps."""
+    deadline = time.monotonic() + patience
     with contextlib.suppress(ProcessLookupError, PermissionError):
         while time.monotonic() < deadline:
             os.killpg(pid, 0)
@@ -159,10 +162,7 @@ def _await_group(pid: int) -> None:
 
 
 def end_group(pid: int) -> None:
-    try:  # noqa: SIM105
-        os.killpg(pid, signal.SIGKILL)
-    except (ProcessLookupError, PermissionError):
-        pass
+    signal_group(pid, signal.SIGKILL)
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ class Board:
     """Shared memory, for what must be known at once and without a system call."""
 
     def __init__(self) -> None:
-        self._cells = memoryview(mmap.mmap(-1, 24)).cast("d")
+        self._cells = memoryview(mmap.mmap(-1, 32)).cast("d")
 
     @property
     def command(self) -> int:
@@ -72,6 +72,15 @@ class Board:
     @lease.setter
     def lease(self, until: float) -> None:
         self._cells[1] = until
+
+    @property
+    def warned(self) -> bool:
+        """Whether the current task has had the signal that it asked for. Set by the runner."""
+        return bool(self._cells[3])
+
+    @warned.setter
+    def warned(self, warned: bool) -> None:
+        self._cells[3] = warned
 
     @property
     def verdict(self) -> Reason:

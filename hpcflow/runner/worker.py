@@ -31,10 +31,10 @@ def _run(link: Link, order: Run) -> None:
         kind = LaunchedAttempt
     seconds, job_end = parcel.resources.seconds, link.setting.job_end
     carried: dict[Key, Delivered] | None = {}  # the last task's outputs, if it succeeded
-    spoilt = False
+    spoilt, longest = False, 0.0
     for place, item in enumerate(parcel.items):
         now = time.monotonic()
-        too_late = seconds and now + seconds > job_end and (place or not order.fresh)
+        too_late = now + (seconds or 1.2 * longest) > job_end and (place or not order.fresh)
         if spoilt or too_late or now > link.board.lease or not link.take_token():
             break
         group = parcel.groups[item.group]
@@ -45,5 +45,6 @@ def _run(link: Link, order: Run) -> None:
             carried = None
             continue
         carried = attempt.perform()
+        longest = max(longest, time.monotonic() - now)
         spoilt = not group.spawns and type(attempt) is Attempt and left_something_running()
     link.send(Idle(spoilt))

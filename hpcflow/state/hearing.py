@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hpcflow.graph.values import Missing
+from hpcflow.graph.values import Missing, Value
 from hpcflow.instance import journal, markers
 from hpcflow.state.ledger import Ledger, Runner, Watch
 from hpcflow.state.outcomes import cancel, finish, reject
 from hpcflow.state.retries import Past
 from hpcflow.state.revision import GrowthError
 from hpcflow.state.tasks import (
+    CANCELLED,
+    DONE,
     PUBLISHED,
     RUNNING,
+    Node,
 )
 
 
@@ -43,6 +46,9 @@ def _on_runner_marker(state: Ledger, name: str, marker: markers.Marker) -> None:
     elif isinstance(marker, markers.Claimed) and marker.parcel in state.parcels:
         state.parcels[marker.parcel].runner = name
         state.runners[name].parcels.add(marker.parcel)
+        if state.unproven and (array := state.arrays.get(state.runners[name].hello.token)):
+            for token in state.unproven_like(array.token):
+                del state.unproven[token]
     elif isinstance(marker, markers.Returned):
         state.take_back(
             [task for task in marker.tasks if task in state.held and state.held[task].runner == name]
@@ -70,8 +76,38 @@ def _provisional(state: Ledger, marker: markers.Provisional) -> None:
 
 
 def _output(state: Ledger, marker: markers.Output) -> None:
-    if marker.task not in state.graph.doomed:
-        state.graph.set_output(marker.task, marker.name, marker.value)
+    """Outputs of two attempts are never mixed, since each may be random."""
+    graph, task, value = state.graph, marker.task, marker.value
+    node = graph.node_of(task)
+    earlier = node.values.get(marker.name)
+    if task in graph.doomed:
+        return
+    if isinstance(earlier, Value):
+        if (earlier.data, earlier.blob, earlier.needs) == (value.data, value.blob, value.needs):
+            return
+        if _is_in_use(state, node):
+            node.diverged = True  # the first attempt's outputs stand, if it set them all
+            return
+        node.values.clear()
+        graph.revised.append(node.group.name)
+        state.reviser.needs_rebuild = True
+    elif node.diverged:
+        why = (
+            "it ran again, and changed an output that another task had already used.\n"
+            "  Make each attempt set the same value, or set it last.\n"
+            f"  To run it and those tasks afresh: hpcflow resume --rerun {graph.name_of(task)}"
+        )
+        reject(state, task, why)
+        return
+    graph.set_output(task, marker.name, value)
+
+
+def _is_in_use(state: Ledger, node: Node) -> bool:
+    tasks = (task for consumer in state.reviser.consumers_of(node) for task in state.graph.tasks_of(consumer))
+    return node.handed_up or any(
+        task not in state.held[task].chained if task in state.held else state.graph.state_of(task) == DONE
+        for task in tasks
+    )
 
 
 def _created(state: Ledger, marker: markers.Created) -> None:
@@ -88,9 +124,6 @@ def _watching(state: Ledger, marker: markers.Watching) -> None:
     watch = state.watches.setdefault(marker.task, Watch([]))
     watch.keys += marker.keys
     watch.number = marker.number
-    for name, _ in marker.keys:
-        if name in state.graph.numbers:
-            state.graph.named(name).read = True
 
 
 def _blocked(state: Ledger, marker: markers.Blocked) -> None:
@@ -114,7 +147,8 @@ def _cancelling(state: Ledger, marker: markers.Cancelling) -> None:
     if marker.name in state.graph.numbers:
         cause = Missing(marker.name, "cancelled", f"cancelled by {state.graph.name_of(marker.task)}")
         for node in state.reviser.family_of(state.graph.named(marker.name)):
-            node.excused |= node.open > 0
+            if node.open or CANCELLED in node.states:
+                node.excused = node.called_off = True
             cancel(state, state.graph.tasks_of(node), cause)
 
 

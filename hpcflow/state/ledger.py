@@ -41,6 +41,7 @@ class Shipment(Struct, omit_defaults=True, gc=False):
 
     name: str
     tasks: dict[int, None]  # an ordered set
+    chained: set[int]  # those whose producer, just before them, has not succeeded yet
     runner: str = ""
 
 
@@ -70,6 +71,8 @@ class Ledger(Struct, dict=True):
     jobs: dict[str, Job] = field(default_factory=dict)  # that have not ended
     runners: dict[str, Runner] = field(default_factory=dict)  # that have not gone
     departed: set[str] = field(default_factory=set)
+    # Arrays since whose submission no job of their shape has claimed work, and whether one has ended.
+    unproven: dict[str, bool] = field(default_factory=dict)
     refusal: str = ""  # why the last array was not accepted
     strikes: dict[str, int] = field(default_factory=dict)  # attempts in a row that had to be retried, by host
     successor: journal.HeadQueued | None = None
@@ -83,11 +86,14 @@ class Ledger(Struct, dict=True):
         past, group = self.pasts.get(task), self.graph.node_of(task).group
         return (past and past.resources) or tailor(self.settings.site, group.name, group.resources)
 
+    def unproven_like(self, token: str) -> list[str]:
+        return [other for other in self.unproven if self.arrays[other].shape == self.arrays[token].shape]
+
     def verdict(self) -> Ending:
         """How the run ends, once no task is left to run."""
         if self.stopping:
             return self.stopping.ending
-        troubled = (n for n in self.graph.nodes if n.cause and not n.excused and not n.retired)
+        troubled = (n for n in self.graph.nodes if n.cause and not n.retired and not self.graph.is_excused(n))
         return "failed" if any(FAILED in n.states or CANCELLED in n.states for n in troubled) else "done"
 
     def stop(self, record: journal.Stopping) -> None:

@@ -22,12 +22,15 @@ DISK_FULL = "the disk or the quota is full. Free some space, then: hpcflow resum
 
 def finish(state: Ledger, marker: markers.Finished) -> None:
     task, outcome, graph = marker.task, marker.outcome, state.graph
-    runner = state.runners[state.held[task].runner]
+    parcel = state.held[task]
+    runner = state.runners[parcel.runner]
     state.let_go(task)
     state.forget_waits(task)
     node = graph.node_of(task)
-    # A success counts for nothing if the producer before it in the parcel was then found lost.
-    if outcome.reason != "ok" or outcome.then or (node.group.needs and not graph.may_run(task)):
+    # A success counts for nothing if the producer before it in the parcel was then found lost, or
+    # if the head has rejected what the task did.
+    void = task in parcel.chained or (task in graph.doomed and graph.doomed[task].state == "failed")
+    if outcome.reason != "ok" or outcome.then or void:
         _not_done(state, node, marker, runner.hello.host)
         return
     if state.strikes:
@@ -38,6 +41,8 @@ def finish(state: Ledger, marker: markers.Finished) -> None:
         node.sizes[replica * width : (replica + 1) * width] = marker.sizes
     if task in state.pasts and node.group.grows:
         state.reviser.retire_unconfirmed(task)
+    if parcel.chained:
+        parcel.chained.discard(next(iter(parcel.tasks), task))
     graph.end(task, DONE)
 
 
@@ -54,8 +59,9 @@ def _not_done(state: Ledger, node: Node, marker: markers.Finished, host: str) ->
         past.outlasted = max(past.outlasted, marker.seconds)
     if outcome.reason == "disk":
         state.stop(journal.Stopping("failed", DISK_FULL))
-    if marker.purged is not None:
-        state.reviser.remake(marker.purged)
+    for producer in (*marker.purged, *map(graph.find, outcome.lacking)):
+        if producer is not None:
+            state.reviser.remake(producer)
     blameless = outcome.reason in ("cancelled", "disk") or (outcome.reason == "lost" and state.stopping)
     if blameless or past.in_place or task in graph.doomed or not graph.may_run(task):
         graph.put_back(task)

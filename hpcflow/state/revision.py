@@ -25,7 +25,7 @@ class Reviser:
         self.needs_rebuild = False
         self._indexed = 0
         self._children: dict[int, list[Node]] = {}
-        self._consumers: dict[str, list[Node]] = {}
+        self._consumers: dict[str, dict[int, bool]] = {}  # and whether replica by replica
 
     def create(self, groups: Sequence[Group], parent: int) -> None:
         graph = self.graph
@@ -38,8 +38,7 @@ class Reviser:
                 continue
             node = graph.named(group.name)
             if node.unconfirmed or node.retired:
-                self._confirm(node, group)
-                added.append(node)
+                added += self._confirm(node, group)
             elif node.group.fingerprint != group.fingerprint or node.parent != parent:
                 self.needs_rebuild = True  # to arm what was added
                 raise GrowthError(
@@ -64,7 +63,7 @@ class Reviser:
         self.retire_unconfirmed(NO_PARENT)
         for node in self.children_of(NO_PARENT):
             # A root may read anything, such as a folder's listing, so only a replay can tell.
-            if node.group.grows and not node.retired and not self.consumers_of(node):
+            if node.group.grows and not node.retired and not any(self.consumers_of(node)):
                 self.reset(node, range(len(node.states)), "replayed, to see which children have changed")
 
     def change_site(self, old: Site, new: Site) -> None:
@@ -77,13 +76,16 @@ class Reviser:
     def reopen(self) -> None:
         """Give another chance to all that failed or was cancelled, unless it was excused."""
         graph, reopened = self.graph, {}
+        excused = {node.number for node in graph.nodes if node.cause and graph.is_excused(node)}
         for task in graph.tasks_in(FAILED, CANCELLED):
             node = graph.node_of(task)
-            if not node.excused:
+            if node.number not in excused:
                 reopened[node.number] = node
                 node.states[task & REPLICA_MASK] = WAITING
                 if past := self.pasts.get(task):
-                    self.pasts[task] = Past(past.attempts, dirty=True, resources=past.resources)
+                    self.pasts[task] = Past(
+                        past.attempts, dirty=True, anew=past.anew, resources=past.resources
+                    )
         for node in reopened.values():
             if node.parent == NO_PARENT:
                 continue
@@ -109,28 +111,45 @@ class Reviser:
     def remake(self, task: int) -> None:
         """Run a finished task again for the sake of its files. What was built on them stays."""
         if self.graph.state_of(task) == DONE:
-            self._put_back(self.graph.node_of(task), task & REPLICA_MASK)
+            node = self.graph.node_of(task)
+            self._put_back(node, task & REPLICA_MASK)
+            self.pasts[task].anew = False
+            node.values.clear()
             self.changes.append((self.graph.name_of(task), "its output has gone"))
 
     def reset(self, node: Node, replicas: Iterable[int], why: str) -> None:
         work = [(node, replicas, why)]
         while work:
             node, replicas, why = work.pop()
-            # A task that never ran is passed over, and so ends the walk.
-            changed = [r for r in replicas if r < len(node.states) and self._has_run(node, r)]
+            changed = []
+            for replica in replicas:
+                if replica < len(node.states) and self._has_run(node, replica):
+                    changed.append(replica)
+                elif past := self.pasts.get(node.first + replica):
+                    past.anew = True  # nothing was built on it, but it may have left a checkpoint
             if not changed or node.retired:
                 continue
             for replica in changed:
                 self._put_back(node, replica)
-                for child in self.children_of(node.first + replica):
-                    child.unconfirmed = True
+                self._suspend(self.children_of(node.first + replica))
             node.values.clear()
-            node.read = node.excused = False
+            node.diverged = node.excused = node.called_off = False
             if not node.group.hidden:
                 whole = len(changed) == len(node.states)
                 names = [node.group.name] if whole else map(node.group.task_name, changed)
                 self.changes += [(name, why) for name in names]
             work += self._downstream(node, changed)
+
+    def _suspend(self, children: list[Node]) -> None:
+        """Nothing below a parent that is to be replayed may start, until the replay has confirmed it."""
+        family = list(children)
+        while family:
+            node = family.pop()
+            if not (node.unconfirmed or node.retired):
+                node.unconfirmed = self.needs_rebuild = True
+                family += self._all_children(node)
+            if node.called_off:  # the replay must cancel it again
+                node.excused = False
 
     def retire_unconfirmed(self, parent: int) -> None:
         """Drop the children that a replayed parent no longer creates."""
@@ -140,26 +159,26 @@ class Reviser:
                     for replica in range(len(node.states)):
                         self._put_back(node, replica)
                     node.states[:] = bytes([SKIPPED]) * len(node.states)
-                    node.retired, node.unconfirmed = True, False
+                    node.retired, node.unconfirmed, self.needs_rebuild = True, False, True
                     node.values = {END: Missing(node.group.name, "cancelled", "no longer in the workflow")}
 
     def children_of(self, task: int) -> list[Node]:
         self._index()
         return self._children.get(task, [])
 
-    def consumers_of(self, node: Node) -> list[Node]:
-        self._index()
-        name = node.group.name
-        return [c for c in self._consumers.get(name, ()) if any(n.producer == name for n in c.group.needs)]
+    def consumers_of(self, node: Node) -> Iterator[Node]:
+        return (consumer for consumer, _, _ in self._downstream(node, []))
 
     def family_of(self, node: Node) -> Iterator[Node]:
         """A group and all its descendants."""
         family = [node]
         while family:
             yield (node := family.pop())
-            if node.group.grows:
-                for task in self.graph.tasks_of(node):
-                    family += self.children_of(task)
+            family += self._all_children(node)
+
+    def _all_children(self, node: Node) -> list[Node]:
+        tasks = self.graph.tasks_of(node) if node.fertile else ()
+        return [child for task in tasks for child in self.children_of(task)]
 
     def _check(self, groups: Sequence[Group]) -> None:
         new = {group.name: group.count for group in groups if group.name not in self.graph.numbers}
@@ -170,10 +189,13 @@ class Reviser:
                 if need.producer not in self.graph.numbers and need.producer not in new:
                     raise GrowthError(f"{group.name} needs {need.producer}, which is not part of this run.")
 
-    def _confirm(self, node: Node, group: Group) -> None:
-        old, node.group, node.unconfirmed = node.group, group, False
-        if group.needs != old.needs:
-            self._index_needs(node)
+    def _confirm(self, node: Node, group: Group) -> list[Node]:
+        """Take up a child's definition from its parent's replay. Returns the groups that may now go on."""
+        self._index()
+        for need in node.group.needs:
+            self._consumers.get(need.producer, {}).pop(node.number, None)
+        old, node.group = node.group, group
+        self._index_needs(node)
         if group.resources != old.resources:
             for task in self.graph.tasks_of(node):
                 if task in self.pasts:
@@ -181,13 +203,19 @@ class Reviser:
         if group.products != old.products or group.count != old.count:
             node.sizes = None
         if node.retired:
-            node.retired, node.states = False, bytearray(group.count)
+            node.retired, node.states, node.open = False, bytearray(group.count), group.count
             node.values.clear()
             self.needs_rebuild = True
         elif _identity(group) != _identity(old):
             self.reset(node, range(len(node.states)), "its command, code or inputs changed")
         if group.count != len(node.states):
             self._resize(node)
+        confirmed = [node]
+        for each in confirmed:
+            each.unconfirmed = False
+            if not each.open:  # it will not be replayed, so its children stand
+                confirmed += (child for child in self._all_children(each) if child.unconfirmed)
+        return confirmed
 
     def _resize(self, node: Node) -> None:
         before, count = len(node.states), node.group.count
@@ -202,11 +230,10 @@ class Reviser:
 
     def _downstream(self, node: Node, replicas: list[int]) -> Iterator[tuple[Node, Iterable[int], str]]:
         name = node.group.name
-        for consumer in self.consumers_of(node):
-            needs = [need for need in consumer.group.needs if need.producer == name and not need.control]
-            if needs:
-                each = all(need.each for need in needs)
-                yield consumer, replicas if each else range(len(consumer.states)), f"it follows {name}"
+        self._index()
+        for number, each in self._consumers.get(name, {}).items():
+            consumer = self.graph.nodes[number]
+            yield consumer, replicas if each else range(len(consumer.states)), f"it follows {name}"
 
     def _has_run(self, node: Node, replica: int) -> bool:
         if node.states[replica] >= DONE:
@@ -222,8 +249,12 @@ class Reviser:
         attempts = self.pasts[task].attempts if task in self.pasts else 0
         if attempts or node.states[replica] == DONE:
             self.pasts[task] = Past(attempts + (node.states[replica] == DONE), dirty=True, anew=True)
-        node.states[replica] = WAITING
-        self.needs_rebuild = True
+        if node.unconfirmed and not node.retired:
+            self.graph.unend(task)  # spares a walk of the whole graph for each child that has changed
+        else:
+            node.states[replica] = WAITING
+            node.open = node.open or 1  # the rebuild will count
+            self.needs_rebuild = True
 
     def _index(self) -> None:
         for node in self.graph.nodes[self._indexed :]:
@@ -232,8 +263,10 @@ class Reviser:
         self._indexed = len(self.graph.nodes)
 
     def _index_needs(self, node: Node) -> None:
-        for producer in {need.producer for need in node.group.needs}:
-            self._consumers.setdefault(producer, []).append(node)
+        for need in node.group.needs:
+            if not need.control:
+                consumers = self._consumers.setdefault(need.producer, {})
+                consumers[node.number] = need.each and consumers.get(node.number, True)
 
 
 def _identity(group: Group) -> tuple[object, ...]:

@@ -16,6 +16,7 @@ from hpcflow.state.retries import Past
 from hpcflow.state.tasks import (
     NO_PARENT,
     PUBLISHED,
+    WAITING,
 )
 
 
@@ -49,14 +50,17 @@ def _defined(state: Ledger, record: journal.Defined) -> None:
 def _reopened(state: Ledger, record: journal.Reopened) -> None:
     state.stopping = state.ended = None
     state.strikes.clear()
+    state.unproven.clear()
     state.reviser.reopen()
     state.reviser.rerun(record.rerun, "asked for")
     state.reviser.rerun(record.outdated, "an input file changed")
 
 
 def _published(state: Ledger, record: journal.Published) -> None:
-    parcel = state.parcels[record.parcel] = Shipment(record.parcel, dict.fromkeys(record.tasks))
+    parcel = state.parcels[record.parcel] = Shipment(record.parcel, dict.fromkeys(record.tasks), set())
     for task in record.tasks:
+        if state.graph.state_of(task) == WAITING:
+            parcel.chained.add(task)
         state.graph.move(task, PUBLISHED)
         state.held[task] = parcel
 
@@ -79,6 +83,7 @@ def _orphaned(state: Ledger, record: journal.Orphaned) -> None:
 
 def _submitting(state: Ledger, record: journal.Submitting) -> None:
     state.arrays[record.token] = record
+    state.unproven[record.token] = False
     for index in range(record.count):
         state.jobs[job_name(record.token, index)] = Job(record.token, index)
 
@@ -100,6 +105,8 @@ def _job_seen(state: Ledger, record: journal.JobSeen) -> None:
 
 
 def _job_ended(state: Ledger, record: journal.JobEnded) -> None:
+    if record.by_itself and record.token in state.unproven:
+        state.unproven[record.token] = True
     state.jobs.pop(job_name(record.token, record.index), None)
 
 

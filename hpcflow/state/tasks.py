@@ -33,8 +33,10 @@ class Node(Struct, omit_defaults=True, gc=False):
     sizes: list[int] | None = None  # of each replica's products
     cause: Missing | None = None  # the worst that has happened to one of its tasks
     fertile: bool = False  # it has created children
-    read: bool = False  # something may have used its outputs
+    handed_up: bool = False  # a consumer needs its outputs by way of another task's
+    diverged: bool = False  # an attempt has contradicted an output that was in use
     excused: bool = False  # its failure does not count against the run
+    called_off: bool = False  # a task cancelled it
     unconfirmed: bool = False  # its parent is being replayed after an edit, and has yet to create it
     retired: bool = False  # no longer part of the workflow
 
@@ -61,11 +63,12 @@ class TaskGraph(Struct, dict=True):
         self.became_ready: list[range] = []
         self.resolved: list[Key] = []
         self.to_kill: list[int] = []
+        self.revised: list[str] = []  # groups whose outputs must be delivered again
         self.rebuilds = 0
         self._ending: deque[tuple[int, int, Missing | None]] = deque()
 
     def forget_news(self) -> None:
-        self.became_ready, self.resolved, self.to_kill = [], [], []
+        self.became_ready, self.resolved, self.to_kill, self.revised = [], [], [], []
 
     def node_of(self, task: int) -> Node:
         return self.nodes[task >> GROUP_SHIFT]
@@ -87,6 +90,25 @@ class TaskGraph(Struct, dict=True):
                 if replica < len(node.states) and node.group.task_name(replica) == name and not node.retired:
                     return node.first + replica
         return None
+
+    def is_excused(self, node: Node) -> bool:
+        """Whether its trouble is allowed, or began with a task whose trouble is."""
+        while not node.excused and FAILED not in node.states and node.cause:
+            origin = self.find(node.cause.task)
+            if origin is None or self.node_of(origin) is node:
+                break
+            node = self.node_of(origin)
+        return node.excused
+
+    def unend(self, task: int) -> None:
+        """Put a task of an unconfirmed group back to WAITING. Nothing waits on such a group."""
+        node = self.node_of(task)
+        if self.state_of(task) >= DONE:
+            node.open += 1
+            self.open += 1
+        self.move(task, WAITING)
+        node.blockers, node.cause = 1, None
+        node.values.pop(END, None)
 
     def tasks_in(self, *states: int) -> Iterator[int]:
         for node in self.nodes:
@@ -193,11 +215,8 @@ class TaskGraph(Struct, dict=True):
         )
 
     def set_output(self, task: int, name: str, value: Value) -> None:
-        node = self.node_of(task)
-        # A second attempt must not contradict what others have built on.
-        if name not in node.values or not node.read:
-            self._resolve(node, name, value)
-            self._propagate()
+        self._resolve(self.node_of(task), name, value)
+        self._propagate()
 
     def end(self, task: int, state: int, cause: Missing | None = None) -> None:
         self.doomed.pop(task, None)
@@ -268,7 +287,7 @@ class TaskGraph(Struct, dict=True):
         while keys:
             key = keys.pop()
             producer, value = self.named(key[0]), self.value(key)
-            producer.read = True
+            producer.handed_up |= len(seen) > 1
             if value is None:
                 consumer.blockers += 1
                 producer.waiters.setdefault(key[1], []).append((consumer.number, tolerant))
@@ -277,10 +296,9 @@ class TaskGraph(Struct, dict=True):
                 seen.update(value.needs)
             elif not tolerant and (value.state != "skipped" or producer.group.replicas is None):
                 consumer.blockers += 1  # for good
-                self._inherit(consumer, self.tasks_of(consumer), producer, value)
+                self._inherit(self.tasks_of(consumer), value)
 
-    def _inherit(self, consumer: Node, tasks: Iterable[int], producer: Node, cause: Missing) -> None:
-        consumer.excused |= producer.excused
+    def _inherit(self, tasks: Iterable[int], cause: Missing) -> None:
         self._doom(tasks, replace(cause, state="cancelled") if cause.state == "failed" else cause)
 
     def _unblock(self, node: Node) -> None:
@@ -320,7 +338,7 @@ class TaskGraph(Struct, dict=True):
                     cause = Missing(
                         name, "skipped" if state == SKIPPED else "cancelled", TaskState(state).label
                     )
-                    self._inherit(node, [task], producer, cause)
+                    self._inherit([task], cause)
                     return
                 ready &= state >= DONE
         if ready:

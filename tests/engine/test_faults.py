@@ -23,6 +23,13 @@ def on_slurm(user, slurm):
     return slurm
 
 
+def wrap_sbatch(user, lines):
+    sbatch = user.write("bin/sbatch", f"#!/bin/sh\nREAL={installed('sbatch')}\n{lines}")
+    for name in ("squeue", "scancel", "scontrol"):
+        (sbatch.parent / name).symlink_to(installed(name))
+    user.env["PATH"] = f"{sbatch.parent}:{user.env['PATH']}"
+
+
 def let_through(user):
     (user.instance / "open").touch()
 
@@ -342,10 +349,7 @@ def test_a_task_that_succeeded_on_a_retry_is_not_run_again(user):
 
 
 def test_cancel_finds_a_job_whose_id_no_head_ever_learnt(user, on_slurm):
-    sbatch = user.write("bin/sbatch", f'#!/bin/sh\n{installed("sbatch")} --hold "$@"\nkill -9 $PPID\n')
-    for name in ("squeue", "scancel", "scontrol"):
-        (sbatch.parent / name).symlink_to(installed(name))
-    user.env["PATH"] = f"{sbatch.parent}:{user.env['PATH']}"
+    wrap_sbatch(user, '$REAL --hold "$@"\nkill -9 $PPID\n')
     user.submit(package(user, shell("A", "true")), expect=-9)
     assert on_slurm.queue()
     user.hpcflow("cancel")
@@ -361,3 +365,27 @@ def test_no_file_is_ever_locked(user):
     calls = (user.folder / "calls").read_text()
     assert "fcntl(" in calls
     assert not re.search(r"flock\(|SETLK|inotify|bind\(", calls)
+
+
+def test_single_passes_too_give_up_on_jobs_that_cannot_start(user, on_slurm):
+    use_quick_site(user, "setup: ['false']")
+    head = user.start_submit(package(user, shell("A", "true")))
+    wait_until(lambda: list(user.instance.glob(".hpcflow/jobs/*.out")))
+    head.kill()
+    head.wait()
+    assert (
+        "3 jobs in a row"
+        in wait_until(
+            lambda: (done := user.hpcflow("resume", "--once", expect=None)).returncode and done
+        ).stderr
+    )
+    assert user.hpcflow("resume", "--once", expect=1).stderr == ""
+
+
+def test_a_head_shows_life_while_the_scheduler_is_slow(user, on_slurm):
+    wrap_sbatch(user, f'until [ -e {user.folder}/go ]; do sleep 0.1; done\nexec $REAL "$@"\n')
+    head = user.start_submit(package(user, shell("A", "true")))
+    log = user.instance / ".hpcflow/heads/1.log"
+    wait_until(lambda: log.exists() and '"beat"' in log.read_text())
+    user.write("go", "")
+    user.finish(head)

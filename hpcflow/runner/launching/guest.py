@@ -56,6 +56,7 @@ class Visit:
     def __init__(self, task: Task, pipes: Pipes | None, world: Any) -> None:
         item, self._pipes, self._world = task.item, pipes, world
         self._task, self.rank = item.task, world.rank if world else 0
+        self._patience = task.patience
         self.root, self.group, self.resources = task.root, task.group, task.resources
         self.replica = item.task & REPLICA_MASK
         self.name, relative = task.group.task_name(self.replica), task.group.task_folder(self.replica)
@@ -80,6 +81,9 @@ class Visit:
     def enter(self) -> None:
         os.makedirs(self.folder, exist_ok=True)
         os.chdir(self.folder)
+
+    def await_file(self, path: str, size: int) -> bool:
+        return await_file(os.path.join(self.root, path), size if self._patience else 0, self._patience)
 
     def checkpoint(self) -> str:
         os.makedirs(self._checkpoint, exist_ok=True)
