@@ -6,7 +6,6 @@ import os
 from collections import Counter
 from typing import Any
 
-import dask.config
 from distributed import Client, LocalCluster, Security
 
 from hpcflow.errors import InputError, Problem
@@ -68,13 +67,11 @@ class Local(Cluster):
 
     async def open(self) -> Client:
         settings, security = self.site.dask, make_keys(self.box)
-        dask.config.set({"distributed.worker.use-file-locking": False})
         cluster: Any = await LocalCluster(  # type: ignore[no-untyped-call]
             n_workers=1,
             threads_per_worker=self.site.partitions[USUAL].nodes[0].cores,
             processes=False,
             memory_limit=0,
-            local_directory=self.box.folder,
             host=LOOPBACK,
             protocol="tls",
             security=security,

@@ -138,7 +138,7 @@ class JobQueue(Cluster):
                 self._submissions.succeeded()
                 self._cancel_command = shlex.split(batch_job.cancel_command)
                 self._batch_ids[job.id] = batch_job.job_id
-                job.reason = f"its worker waits as batch job {batch_job.job_id}"
+                job.reason = "in the batch queue"
 
     def _refused(self, jobs: list[Job], words: str) -> None:
         lasting = self._submissions.failed() >= self.site.timing.refusals

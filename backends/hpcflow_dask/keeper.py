@@ -33,6 +33,7 @@ from hpcflow_dask.mailbox import BEAT, Cancel, Finish, Mailbox, Report, Start, j
 TURN = 0.5  # the most seconds between looks at the orders and the workers
 IN_FLIGHT = 2  # how long word of a cancelled task's start may still come
 _CONFIG = {
+    "distributed.worker.use-file-locking": False,  # some shared filesystems have no locks
     "distributed.worker.profile.enabled": False,
     "distributed.scheduler.idle-timeout": None,
     "distributed.admin.tick.limit": "1h",  # a busy login node is no news
@@ -183,6 +184,7 @@ class Keeper:
 
 
 async def keep(box: Mailbox) -> None:
+    dask.config.set({**_CONFIG, "temporary-directory": box.folder})
     keeper = Keeper(box)
     status = 0
     try:
@@ -200,6 +202,5 @@ async def keep(box: Mailbox) -> None:
 
 if __name__ == "__main__":
     cloudpickle.register_pickle_by_value(task)
-    dask.config.set(_CONFIG)
     logging.getLogger("distributed").setLevel(logging.ERROR)
     asyncio.run(keep(Mailbox(os.getcwd(), sys.argv[1])))

@@ -137,7 +137,7 @@ def test_a_worker_job_that_vanishes_from_the_queue_is_replaced(user, cluster):
     user.site({**SLURM, "options": HELD, "queue_poll": 0.5})
     head = user.start_submit(package(user, shell("A", "true")))
     [first] = wait_until(cluster.queue)
-    wait_until(lambda: f"batch job {first}" in (user.keeper()[0] / "report").read_text())
+    wait_until(lambda: "in the batch queue" in (user.keeper()[0] / "report").read_text())
     cluster.run("scancel", first)
     [second] = wait_until(lambda: cluster.queue().keys() - {first})
     cluster.run("scontrol", "release", second)

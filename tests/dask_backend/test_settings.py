@@ -1,6 +1,7 @@
 """The `dask` section of a site file, and the scripts that come of it."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -13,6 +14,7 @@ from hpcflow.site.placement import place
 from hpcflow.site.reading import read_site
 from hpcflow_dask import survey, worker_jobs
 from hpcflow_dask.environment import as_exports, setup_lines
+from support import REPOSITORY
 
 SIZE = "cores: 4, memory: 8G, walltime: 90m, host: 127.0.0.1"
 
@@ -97,3 +99,10 @@ def test_a_setup_line_that_fails_stops_the_job_and_is_named():
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "1\n2\n")
     assert done.stderr.endswith("failed: test 'a' = $(echo b)\n")
+
+
+def test_the_manuals_site_file_is_right(surveyed):
+    text = re.search(r"```yaml\n(.*?)```", (REPOSITORY / "docs/dask.md").read_text(), re.DOTALL)[1]
+    _, scripts = surveyed(text.replace("ib0", "lo"))
+    assert "#PBS -l select=1:ncpus=32:mem=120gb:ngpus=4" in scripts["gpu"]
+    assert "--interface lo" in scripts["dask"]
