@@ -39,9 +39,8 @@ def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
     made = results.made_outputs(root, summary, progress)
     error = ""
     if succeeded and not results.has_a_result(summary, progress):
-        error = (
-            f"the run has no result: none of its last components finished ({', '.join(summary.leaves[:5])})."
-        )
+        leaves = ", ".join(summary.leaves[:5]) or "every component of the last stage has a consumer"
+        error = f"the run has no result: none of its last components finished ({leaves})."
     results.write_outputs(root, made)
     results.write_status(root, summary, progress, error if succeeded else results.why_it_failed(progress))
     notes = take_notes(root)

@@ -71,6 +71,9 @@ def test_unquoted_data_is_split_and_nothing_more(text, expands, tail):
         ("""; bash -o pipefail -ec "printf [%s] '<@>'" """, False),
         ("""; sh -c 'sh -c "printf [%s] \\"<@>\\""'""", False),
         ("""; eval 'printf [%s] "<@>"'""", False),
+        ("""; eval printf [%s] '"<@>"' 2> /dev/null""", False),
+        ("""; trap 'printf [%s] "<@>"' EXIT""", False),
+        ("""; SHELL=sh; $SHELL -c 'printf [%s] "<@>"'""", False),
         ('; x=@; printf [%s] "<$x>"', False),
     ],
 )
@@ -84,6 +87,10 @@ def test_quoted_data_arrives_whole(written, expands, text):
 def test_an_inner_shell_splits_unquoted_data():
     argv = argv_of(SHOW + "; sh -c 'printf [%s] @'", "a; echo $TWO")
     assert printed(argv) == shown("a;", "echo", "$TWO")
+
+
+def test_the_word_eval_as_an_argument_is_only_a_word():
+    assert printed(argv_of(SHOW + "eval @", "a;b")) == shown("eval", "a;b")
 
 
 def test_data_cannot_leave_a_comment_or_a_here_document():

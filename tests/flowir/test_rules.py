@@ -67,6 +67,12 @@ def test_a_run_whose_last_components_all_shut_down_fails(author):
     assert "has no result" in author.submit(expect=1).stderr
 
 
+def test_a_last_stage_that_only_feeds_earlier_ones_gives_no_result(author):
+    author.write(workflow(component("A", "true", ["stage1.B:link"]), component("B", "true", stage=1)))
+    assert "last stage has a consumer" in author.submit(expect=1).stderr
+    assert set(author.states().values()) == {"done"}
+
+
 def test_without_a_hook_only_exhaustion_restarts(author):
     timed = component("Timed", COUNT + "sleep 100", maxRestarts=0, shutdownOn=["ResourceExhausted"])
     author.write(

@@ -148,7 +148,7 @@ class Package:
         except FileNotFoundError:
             summary = Summary(_new_run_id(), time.time(), [], [], [])
         summary.outputs, summary.stage_weights = self.outputs, self.stage_weights
-        summary.leaves = self.graph.leaves(len(self.stage_weights) - 1) or self.graph.leaves(0)
+        summary.leaves = self.graph.leaves(len(self.stage_weights) - 1)
         write_summary(root, summary)
         write_records(self.scopes, self.user, [each.draft for each in self.components], root)
         for prototype in self.prototypes:

@@ -25,20 +25,9 @@ _QUOTED = re.compile(rf'{_ESCAPE_OR_EXPANSION}|[^"\\$`()\0]+|.', re.S | re.A)
 _INERT = re.compile(r"[\w./,:+@%= -]*", re.A)
 _NUMBER = re.compile(r"\s*[-+]?(?:\d+|0[xX][0-9a-fA-F]+)\s*", re.A)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.A)
-_BEFORE_COMMAND = {
-    "if",
-    "then",
-    "else",
-    "elif",
-    "while",
-    "until",
-    "do",
-    "{",
-    "!",
-    "export",
-    "local",
-    "readonly",
-}
+_KEYWORDS = {"if", "then", "else", "elif", "while", "until", "do", "{", "!"}
+_BEFORE_ASSIGNMENT = {*_KEYWORDS, "export", "local", "readonly"}
+_BEFORE_BUILTIN = {*_KEYWORDS, "command", "builtin", "time"}
 _SHELLS = {"sh", "bash", "dash", "ash", "ksh", "zsh"}
 _INSTANCE_DIR = ("$INSTANCE_DIR", "${INSTANCE_DIR}")
 
@@ -111,18 +100,21 @@ class _Variables:
         return "${" + self._names.setdefault(text, f"{self._prefix}{len(self._names)}") + "}"
 
 
-def _inner_script(command: list[Word]) -> Word | None:
-    """The word that a command gives to a shell's -c, or to eval."""
+def _inner_script(command: list[Word]) -> list[Word]:
+    """The words that a command gives to a shell's -c, to trap or to eval."""
     in_shell = comes_next = False
-    for word in command:
+    for index, word in enumerate(command):
         text = word.text
-        if comes_next and not text.startswith("-"):
-            return word
-        comes_next = (
-            comes_next or text == "eval" or (in_shell and bool(re.fullmatch(r"-[a-z]*c[a-z]*", text)))
+        is_builtin = text in ("eval", "trap") and all(
+            each.text in _BEFORE_BUILTIN or _ASSIGNMENT.match(each.text) for each in command[:index]
         )
+        if is_builtin and text == "eval":
+            return command[index + 1 :]
+        if comes_next and not text.startswith("-"):
+            return [word]
+        comes_next = comes_next or is_builtin or (in_shell and bool(re.fullmatch(r"-[a-z]*c[a-z]*", text)))
         in_shell = in_shell or text.rpartition("/")[2] in _SHELLS
-    return None
+    return []
 
 
 class Line:
@@ -146,8 +138,7 @@ class Line:
         self.fed: list[tuple[int, int]] = []  # spans of `pieces`: outermost command substitutions with data
         self._read_commands("")
         for command in self.commands if data else ():
-            if (word := _inner_script(command)) and HOLE in word.text:
-                self._guard_inner_script(word)
+            self._guard_inner_script(_inner_script(command))
 
     def argv(self) -> list[str]:
         """The words of a plain line."""
@@ -174,20 +165,23 @@ class Line:
         )
         return self._variables.assignments() + body
 
-    def _guard_inner_script(self, word: Word) -> None:
+    def _guard_inner_script(self, words: list[Word]) -> None:
         """In `sh -c SCRIPT`, a second shell reads the data again."""
-        slots = [part for part in word.parts if isinstance(part, Slot)]
+        slots = [part for word in words for part in word.parts if isinstance(part, Slot)]
+        if not slots:
+            return
         # The first inner script sets the variables for all those inside it.
         variables = self._variables if self._inner else _Variables("_hpcflow_inner")
         variables.exported = variables.exported or self._inner
-        inner = Line(word.text, [slot.datum for slot in slots], depth=self._deeper(), variables=variables)
+        script = " ".join(word.text for word in words)
+        inner = Line(script, [slot.datum for slot in slots], depth=self._deeper(), variables=variables)
         for slot, seen in zip(
             slots, (piece for piece in inner.pieces if isinstance(piece, Slot)), strict=True
         ):
             slot.datum = Datum.whole(variables.fill(seen))
         if not self._inner:
-            word.parts.insert(0, first := Slot(Datum.whole(variables.assignments()), "bare"))
-            self.pieces[word.start] = first
+            words[0].parts.insert(0, first := Slot(Datum.whole(variables.assignments()), "bare"))
+            self.pieces[words[0].start] = first
 
     def _deeper(self) -> int:
         if self._depth >= MAX_NESTING:
@@ -222,7 +216,7 @@ class Line:
     def _read_commands(self, closer: str) -> None:
         command: list[Word] = []
         word: Word | None = None
-        parentheses, document = 0, ""
+        parentheses, document, redirected = 0, "", False
         self.commands.append(command)
         while token := self._next(_BARE):
             if token == closer and (closer == "`" or not parentheses):
@@ -240,7 +234,8 @@ class Line:
                     self._read_quoted("arithmetic", Word(0))
                 if token == "\n":
                     self._read_documents()
-                if token[0] not in "<>":
+                redirected = token[0] in "<>"
+                if not redirected:
                     self.commands.append(command := [])
             elif token == "\\\n":
                 self.pieces.append(token)
@@ -249,7 +244,10 @@ class Line:
                 self._read_until("\n", "comment", Word(0))
             else:
                 if word is None:
-                    command.append(word := Word(len(self.pieces)))
+                    word = Word(len(self.pieces))
+                    if not redirected:  # a redirection's file is no argument
+                        command.append(word)
+                    redirected = False
                     self.pieces.append("")  # room for an inner script's assignments
                     if document:
                         self._documents.append((word, document == "<<-"))
@@ -260,11 +258,15 @@ class Line:
         if token == HOLE:
             self._hole("bare", word)
             # Split words would make the rest of an assignment's value the name of a command.
-            if isinstance(slot := word.parts[-1], Slot) and all(
-                each.parts
-                and isinstance(first := each.parts[0], str)
-                and (_ASSIGNMENT.match(first) or (first in _BEFORE_COMMAND and each is not word))
-                for each in command
+            if (
+                isinstance(slot := word.parts[-1], Slot)
+                and command[-1:] == [word]
+                and all(
+                    each.parts
+                    and isinstance(first := each.parts[0], str)
+                    and (_ASSIGNMENT.match(first) or (first in _BEFORE_ASSIGNMENT and each is not word))
+                    for each in command
+                )
             ):
                 slot.datum = Datum.whole(slot.datum.text)
         elif token == "'":
@@ -315,7 +317,7 @@ class Line:
         start, holes, fed = len(self.pieces), self._holes, len(self.fed)
         self.plain = False
         self.pieces.append(token)
-        word.parts.append("_")  # whatever it expands to
+        word.parts.append("sh" if token.strip("${}") in ("SHELL", "BASH") else "_")  # what it expands to
         if token not in ("$((", "$(", "`"):
             return
         self._depth = self._deeper()
