@@ -58,7 +58,7 @@ def test_an_unfinished_grandchild_of_an_unchanged_parent_goes_on(user):
 
 
 def test_a_checkpoint_outlives_a_failure_but_not_an_edit(user):
-    line = 'mkdir -p "$HPCFLOW_CHECKPOINT"; cd "$HPCFLOW_CHECKPOINT"; echo %(t)s >> log; cat log; [ %(t)s = 300 ]'
+    line = 'd=$HPCFLOW_CHECKPOINT; mkdir -p "$d"; echo %(t)s >> "$d/log"; cat "$d/log"; [ %(t)s = 300 ]'
     user.submit(package(user, shell("A", line), variables={"default": {"global": {"t": 900}}}), expect=1)
     user.hpcflow("resume", expect=1)
     assert user.read("stages/stage0/A/out.stdout") == "900\n900\n"

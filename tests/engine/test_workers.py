@@ -76,7 +76,7 @@ def test_a_program_under_a_shell_saves_on_its_signal_and_goes_on_from_there(user
     source = f"""
         class Train(Command):
             resources = Resources(time=4, signal="USR1", signal_before=2)
-            command = "{user.folder}/train; true && test -e $HPCFLOW_CHECKPOINT/saved && [ $HPCFLOW_ATTEMPT = 2 ]"
+            command = "{user.folder}/train && test -e $HPCFLOW_CHECKPOINT/saved"
 
         class Main(Step):
             def execute(self):
