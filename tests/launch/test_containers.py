@@ -7,13 +7,18 @@ import os
 import signal
 import tarfile
 import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcflow import File
+from hpcflow.graph.model import Group
 from hpcflow.runner.launching import binds
 from hpcflow.runner.launching.images import make_once
+from hpcflow.usercode.values import pack
 from packages import held_tasks, package, shell
 
 
@@ -203,6 +208,12 @@ def test_inputs_never_hide_the_images_system_or_bring_the_home_folder(tmp_path):
     (tmp_path / "file").touch()
     inputs = ["/", "/usr/bin/env", "/etc", "/bin/sh", "/no/such/file", str(tmp_path), str(tmp_path / "file")]
     assert binds.binds_for([], inputs, home=str(tmp_path)) == [str(tmp_path / "file")]
+
+
+def test_paths_are_found_at_any_depth_of_a_value(tmp_path):
+    value = pack(str(tmp_path), {"a": [File("/data/a"), Path("/data/b/c")], "b": ("/data/d", "text", 1)})
+    ctx = SimpleNamespace(root=str(tmp_path), group=Group("g", "entry"), values={("producer", "out"): value})
+    assert set(binds.inputs_of(ctx)) >= {"/data/a", "/data/b/c", "/data/d"}
 
 
 def test_many_folders_make_few_binds(tmp_path):

@@ -39,7 +39,11 @@ class Main(Step):
 def buildah_command(tmp_path):
     require(installed("buildah"), "this test needs the package buildah")
     store = tmp_path / "store"
-    yield ["buildah", "--root", store / "images", "--runroot", store / "run", "--storage-driver", "vfs"]
+    command = ["buildah", "--root", store / "images", "--runroot", store / "run", "--storage-driver=overlay"]
+    works = subprocess.run([*command, "info"], capture_output=True).returncode == 0
+    require(works, "this test needs a temporary folder that can hold overlay mounts")
+    yield command
+    subprocess.run([*command, "rm", "--all"], capture_output=True)  # and so unmount them
     shutil.rmtree(store, ignore_errors=True)
 
 
