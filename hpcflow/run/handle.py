@@ -92,7 +92,7 @@ class Run:
     def resume(self, *, rerun: str | Iterable[str] = (), **options: Any) -> Run:
         """Continue in the background, as `hpcflow resume` does. The options are those of `submit`."""
         how = resume.Resumption(rerun=(rerun,) if isinstance(rerun, str) else tuple(rerun))
-        errand.send(partial(resume.resume, self._layout, run_options(options), how))
+        errand.send(partial(resume.resume, self._layout, run_options(options, resuming=True), how))
         return self
 
     def update(
@@ -105,7 +105,9 @@ class Run:
         if isinstance(step, Mapping):
             step, values = None, step
         manifest = read_manifest(self._layout)
-        request, options, bundle = request_for(manifest.front_end, step, values or {}, keywords, manifest)
+        request, options, bundle = request_for(
+            manifest.front_end, step, {} if values is None else values, keywords, manifest
+        )
         errand.send(partial(resume.resume, self._layout, options, resume.Resumption(update=request)), bundle)
         return self
 
@@ -125,7 +127,7 @@ def submit(workflow: Workflow, values: Values | None = None, /, **keywords: Any)
     """
     detach = keywords.pop("detach", True)
     front_end = front_end_of(workflow)
-    request, options, bundle = request_for(front_end, workflow, values or {}, keywords)
+    request, options, bundle = request_for(front_end, workflow, {} if values is None else values, keywords)
     # A detached submit prints its instance last.
     printed = errand.send(partial(start.submit, front_end, request, options), bundle)
     run = open(options.instance or os.path.basename(printed.rstrip("\n")))

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from hpcflow.errors import InputError, Problem, did_you_mean
+from hpcflow.errors import InputError, Problem
 from hpcflow.graph.front_end import Request
 from hpcflow.graph.model import NULL
 from hpcflow.instance.manifest import Manifest
@@ -57,6 +57,9 @@ def request_for(
         origin = updated.request.source or "a step class"
         fix = "Edit that, and give only new values." if updated.request.source else "Give that class."
         raise InputError(Problem(f"this run was started from {origin}.", fix, "update"))
+    if not isinstance(values, Mapping):
+        fix = "Give each input by name, as in submit(Main, n=3)."
+        raise InputError(Problem(f"the values must be a dict, but are {type(values).__name__}.", fix))
     rest = dict(keywords)
     chosen = {name: rest.pop(name) for name in _OPTIONS if name in rest}
     for name in (chosen.keys() & fields_of(step).inputs.keys()) - values.keys() if step else ():
@@ -69,13 +72,18 @@ def request_for(
     else:
         settings, bundle = {name: _text(name, value, front_end) for name, value in rest.items()}, None
     source = "" if workflow is None or isinstance(workflow, type) else _path(workflow)
-    return Request(source=source, cwd=os.getcwd(), settings=settings, **files), run_options(chosen), bundle
+    return (
+        Request(source=source, cwd=os.getcwd(), settings=settings, **files),
+        run_options(chosen, bool(updated)),
+        bundle,
+    )
 
 
-def run_options(given: Mapping[str, object]) -> RunOptions:
-    for name in given.keys() - _OPTIONS:
-        fix = did_you_mean(name, _OPTIONS, "To change an input or a variable, use update().")
-        raise InputError(Problem("there is no such option.", fix, name))
+def run_options(given: Mapping[str, object], resuming: bool) -> RunOptions:
+    known = [name for name in _OPTIONS if not (resuming and name == "instance")]
+    for name in given.keys() - known:
+        fix = f"Choose from: {', '.join(known)}. Inputs and variables are changed with update()."
+        raise InputError(Problem("a run that has started has no such option.", fix, name))
     plain = {
         name: _path(value) if isinstance(value, str | os.PathLike) else value
         for name, value in given.items()

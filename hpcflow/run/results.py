@@ -8,8 +8,8 @@ from typing import Any
 
 from hpcflow.graph.values import END, Value
 from hpcflow.state.tasks import DONE, Node
-from hpcflow.usercode.importing import visiting
 from hpcflow.usercode.promised import closure, unpack_whole
+from hpcflow.usercode.visiting import visiting
 from hpcflow.views.names import name_filter
 from hpcflow.views.reading import RETURN, Run, folder_of
 

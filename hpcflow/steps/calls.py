@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from hpcflow.steps.package_copies import packages_digest
 from hpcflow.steps.promise import PROMISES
 from hpcflow.usercode.fingerprints import fingerprint, fingerprint_plain
 from hpcflow.usercode.importing import is_importable
+from hpcflow.usercode.paths import within
 from hpcflow.usercode.values import Pending, Unsendable, as_json, pack, unpack
 
 if TYPE_CHECKING:
@@ -59,7 +60,6 @@ class Template:
         self.reference = f"{module}:{step.__qualname__}" if is_importable(step) else _store(root, step)
         self.digest = fingerprint(step, root) + config_digest(root, step) + packages_digest(root, step)
         self.products = step._products_()
-        self.files = tuple(dict.fromkeys(self.products.values()))
         code = getattr(step.execute, "__code__", None)
         own = code and not step.execute.__module__.startswith("hpcflow.")
         self.origin = f"{code.co_filename}:{code.co_firstlineno}" if code and own else ""
@@ -115,12 +115,10 @@ class Template:
             STEP_ENTRY,
             Raw(_encode(Call(self.reference, name, inputs))),
             folder_of(full_name),
-            needs=needs_of(keys, parent.products if parent else {}) if keys else (),
+            needs=needs_of(keys, parent.products if parent else ()) if keys else (),
             resources=resources or self.resources,
-            products=self.files,
             fingerprint=fingerprint_plain(marks),
-            files=tuple(map(os.fsencode, dict.fromkeys(files))) if files else (),
-            stamp=stamp_of(files) if files else "",
+            **_input_files(self.root, files) if files else {},
             kind=self.kind,
             cap=self.cap,
             spawns=self.step._spawns_,
@@ -151,13 +149,18 @@ def _setting(step: type, name: str, kind: type, default: object) -> Any:
     return value
 
 
-def needs_of(keys: Iterable[Key], products: Mapping[Key, str]) -> tuple[Need, ...]:
+def needs_of(keys: Iterable[Key], products: Container[Key]) -> tuple[Need, ...]:
     needs = []
     for key in dict.fromkeys(keys):
         needs.append(Need(key[0], output=key[1]))
         if key in products:
-            needs.append(Need(key[0], files=(products[key],)))
+            needs.append(Need(key[0]))
     return tuple(needs)
+
+
+def _input_files(root: str, paths: Iterable[str]) -> dict[str, Any]:
+    places = [within(root, path) for path in dict.fromkeys(paths)]
+    return {"files": tuple(map(os.fsencode, places)), "stamp": stamp_of(places, root)}
 
 
 def _store(root: str, step: type) -> str:
@@ -209,8 +212,7 @@ def create_chore(parent: Execution, entry: str, work: object, tolerant: bool = F
             needs=needs,
             resources=Resources(local=True),
             fingerprint=mark,
-            files=tuple(map(os.fsencode, dict.fromkeys(parent.files))),
-            stamp=stamp_of(parent.files),
+            **_input_files(parent.root, parent.files),
             kind=kind,
             hidden=True,
         )

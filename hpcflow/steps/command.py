@@ -11,12 +11,12 @@ from string import Formatter
 from typing import Any, ClassVar
 
 from hpcflow.errors import HpcflowError, did_you_mean
-from hpcflow.steps.execution import current
+from hpcflow.steps.execution import Unsuccessful, current
 from hpcflow.steps.fields import Output, fields_of
 from hpcflow.steps.parsing import parse
 from hpcflow.steps.ranks import KEEP_LAUNCHER, LAUNCHER, LAUNCHER_WORDS, run_script, with_launcher
 from hpcflow.steps.shell import Line, split
-from hpcflow.steps.step import Step, Unsuccessful
+from hpcflow.steps.step import Step
 from hpcflow.steps.types import is_file, is_optional
 
 SCRIPT = ".command.sh"  # a file, since an argument can hold only 128 KB
@@ -33,19 +33,14 @@ class Command(Step):
     _spawns_ = True
 
     @classmethod
-    def _products_(cls) -> dict[str, str]:
+    def _products_(cls) -> list[str]:
         outputs = fields_of(cls).outputs
         if not hasattr(cls, "command"):
             raise TypeError(f"{cls.__name__} must define command, its shell line.")
         for template in (cls.command, *(output.path for output in outputs.values())):
             if isinstance(template, str):
                 cls._check_names(template)
-        certain = {name: _path(field) for name, field in outputs.items() if is_file(field.type)}
-        return {
-            name: path
-            for name, path in certain.items()
-            if "{" not in path and not is_optional(outputs[name].type)
-        }
+        return [name for name, field in outputs.items() if is_file(field.type)]
 
     @classmethod
     def _knows(cls, field: str) -> bool:

@@ -7,12 +7,14 @@ from _thread import RLock
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from hpcflow.errors import HpcflowError
 from hpcflow.graph.context import Context, Outcome
 from hpcflow.graph.model import Group
 from hpcflow.graph.values import Delivered, Key, Missing, Value
 from hpcflow.steps.naming import Names
 from hpcflow.usercode.guard import guarded
 from hpcflow.usercode.importing import open_code
+from hpcflow.usercode.paths import noting_made_files
 from hpcflow.usercode.promised import closure, unpack_whole
 from hpcflow.usercode.values import unpack
 
@@ -32,6 +34,13 @@ def failure(missing: Missing) -> StepFailed:
     error = StepFailed(f"{missing.task}{_VERB}{missing.why}" if passed_on == missing.why else passed_on)
     error.step = str(error).partition(_VERB)[0]
     return error
+
+
+class Unsuccessful(HpcflowError):
+    """Ends a task with this outcome."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
 
 
 class Kin:
@@ -58,7 +67,7 @@ class Execution:
         self.cancelled: set[str] = set()
         self.chores: set[str] = set()
         self.files: list[str] = []  # those met while packing a call
-        self.products: dict[Key, str] = {}  # the files behind the outputs of its Commands
+        self.products: set[Key] = set()  # the outputs of its Commands that are files
         self._kin: dict[str, Kin] = {}  # by each child's name
         self._kin_by_class: dict[type, Kin] = {}
         self.names: Names | None = None
@@ -124,6 +133,17 @@ class Execution:
             raise failure(value)
         return self.load(value)
 
+    def load_input(self, given: Key | Value) -> Any:
+        """As `load`, once this host sees the files in it whole. Any that have gone are made again."""
+        with noting_made_files() as made:
+            value = self.load(given) if isinstance(given, Value) else self.fetch(given)
+        if gone := [file for file in made if not self.ctx.await_file(file.path, file.size)]:
+            makers = tuple(dict.fromkeys(file.task for file in gone))
+            raise Unsuccessful(
+                Outcome("input", error=f"{gone[0].path} has gone, or is cut short.", lacking=makers)
+            )
+        return value
+
     def load(self, value: Value) -> Any:
         """The object, with values in place of its promises."""
         if not value.needs:
@@ -159,5 +179,7 @@ def perform(ctx: Context, work: Callable[[Execution], Outcome | None]) -> Outcom
     execution = _current = Execution(ctx)
     try:
         return guarded(lambda: work(execution))
+    except Unsuccessful as error:
+        return error.outcome
     finally:
         _current = None

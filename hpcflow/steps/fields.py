@@ -16,6 +16,7 @@ from hpcflow.steps.types import (
     type_name,
     without_none,
 )
+from hpcflow.usercode.paths import Maker
 from hpcflow.usercode.values import Unsendable, pack, unpack
 
 if TYPE_CHECKING:
@@ -46,9 +47,9 @@ class Field:
     def sendable(self, value: object) -> object:
         return prepared(self.type, value) if self.prepares else value
 
-    def pack(self, root: str, step: str, value: object, listed: bool = False) -> Value:
+    def pack(self, root: str, step: str, value: object, maker: Maker | None = None) -> Value:
         try:
-            return pack(root, self.sendable(value), listed)
+            return pack(root, self.sendable(value), maker is not None, maker)
         except Unsendable as error:
             raise TypeError(f"The {self.label(step)} cannot be sent: {error}.") from None
 
@@ -129,7 +130,8 @@ class Output(Field, Generic[T]):
             return
         if type(value) is not self.type:
             self.check(name, value)
-        execution.set_output(self.attribute, self.pack(execution.root, name, value, listed=True))
+        maker = Maker(name, execution.ctx.folder)
+        execution.set_output(self.attribute, self.pack(execution.root, name, value, maker))
 
 
 class Fields(NamedTuple):

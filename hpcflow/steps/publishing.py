@@ -18,6 +18,7 @@ from hpcflow.steps.naming import CLAIMS
 from hpcflow.steps.promise import PROMISES
 from hpcflow.units import MIB
 from hpcflow.usercode.fingerprints import fingerprint_plain
+from hpcflow.usercode.paths import within
 
 Path = str | os.PathLike[str]
 
@@ -46,14 +47,14 @@ def run_publish(ctx: Context) -> Outcome | None:
 
 
 def _copy_all(execution: Execution) -> None:
-    files, folder = execution.load(chore_of(execution))
+    files, folder = execution.load_input(chore_of(execution))
     pairs = list(_targets(files, folder, named=False))
     for source, target in pairs:
         if os.path.commonpath([folder, target]) != folder or target == folder:
             raise HpcflowError(f"cannot publish {source} as {target}, which is not inside {folder}.")
         if os.path.commonpath([source, target]) == source and source != target:
             raise HpcflowError(f"cannot publish the folder {source} into itself.")
-        _claim(execution.root, source, target)
+        _claim(execution.root, within(execution.root, source), target)
     for source, target in pairs:
         if os.path.isdir(source):
             _copy_folder(source, target)

@@ -55,8 +55,8 @@ class Step:
             parent.release_name(name, full_name)
             raise
         parent.note_child(type(self), full_name)
-        for output, path in template.products.items():
-            parent.products[full_name, output] = path
+        for output in template.products:
+            parent.products.add((full_name, output))
         self.__dict__.update(inputs, name_=name, full_name_=full_name)
 
     def execute(self) -> None:
@@ -104,16 +104,9 @@ class Step:
         raise Unsendable(f"{self.full_name_} is a step. Pass one of its outputs")
 
     @classmethod
-    def _products_(cls) -> dict[str, str]:
-        """The files in its folder that stand behind its outputs, where known before it runs."""
-        return {}
-
-
-class Unsuccessful(HpcflowError):
-    """Ends a step as its program ended."""
-
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
+    def _products_(cls) -> list[str]:
+        """Its outputs that are files which a program writes. Consumers wait for the step to end."""
+        return []
 
 
 def run(ctx: Context) -> Outcome | None:
@@ -131,18 +124,13 @@ def _execute(execution: Execution) -> Outcome | None:
     state.update(name_=call.name, full_name_=ctx.name, _execution_=execution)
     for name, given in call.inputs.items():
         field = inputs[name]
-        value = execution.fetch(given) if type(given) is tuple else given
-        if type(given) is Value:
-            value = execution.load(given)
+        value = execution.load_input(given) if isinstance(given, (tuple, Value)) else given
         if type(value) is not field.type:
             field.check(ctx.name, value)
             value = with_files(field.type, value) if field.prepares else value
         state[name] = value
     _show_logging(ctx.root)
-    try:
-        step.execute()
-    except Unsuccessful as error:
-        return error.outcome
+    step.execute()
     if len(execution.outputs) < len(outputs) and not ctx.rank:
         unset = [name for name in outputs if name not in execution.outputs]
         for name in unset:

@@ -15,11 +15,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from hashlib import blake2b
-from types import CodeType, ModuleType
-from typing import NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 from hpcflow.usercode.importing import Code, active_code
 from hpcflow.usercode.main_guard import DEFINITIONS, is_main_guard
+
+if TYPE_CHECKING:
+    from dis import Instruction
 
 _ALL = "*"
 _Dotted = tuple[str, ...]
@@ -40,18 +43,14 @@ def reach(definition: object) -> Reach | None:
     return _reach(code, own) if own else None
 
 
-def imported_by(functions: Iterable[CodeType]) -> str:
-    """The digest of the user's modules that functions with no source import as they run."""
-    import dis
-
-    code, names = active_code(), set()
-    for function in functions:
-        module = ""
-        for instruction in dis.get_instructions(function):
-            if instruction.opname == "IMPORT_NAME":
-                names.add(module := instruction.argval)
-            elif instruction.opname == "IMPORT_FROM":
-                names.add(f"{module}.{instruction.argval}")
+def imported_by(instructions: Iterable[Instruction]) -> str:
+    """The digest of the user's modules that a function with no source imports as it runs."""
+    code, names, module = active_code(), set(), ""
+    for instruction in instructions:
+        if instruction.opname == "IMPORT_NAME":
+            names.add(module := instruction.argval)
+        elif instruction.opname == "IMPORT_FROM":
+            names.add(f"{module}.{instruction.argval}")
     paths = set(filter(None, map(code.sources.find_module, names))) if code else ()
     return _reach(code, frozenset((path, _ALL) for path in paths)).digest if code and paths else ""
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from hpcflow.usercode.buffers import LARGE, store_buffer
 from hpcflow.usercode.importing import active_code, is_importable
+from hpcflow.usercode.paths import is_path, place_of
 from hpcflow.usercode.values import ATOMS
 
 _NO_SHARING = 2  # the last version of marshal that ignores the identity of objects
@@ -114,6 +115,8 @@ class _Walk:
             return [obj.__func__]
         if kind is property:
             return obj.fget, obj.fset
+        if is_path(kind) and (place := place_of(obj, self.root)):
+            return kind, place
         if issubclass(kind, (set, frozenset)):
             return kind, set(obj), getattr(obj, "__dict__", None)
         try:
@@ -145,13 +148,15 @@ def _unnamed(obj: Any) -> Iterable[object]:
     if isinstance(obj, type):
         members = {name: member for name, member in vars(obj).items() if name not in _INCIDENTAL}
         return obj.__name__, obj.__bases__, members
+    import dis
+
+    from hpcflow.usercode.definitions import imported_by
+
     codes = [obj.__code__]
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    used = {
-        name: obj.__globals__[name] for code in codes for name in code.co_names if name in obj.__globals__
-    }
+    instructions = [each for code in codes for each in dis.get_instructions(code)]
+    names = (each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    used = {name: obj.__globals__[name] for name in names if name in obj.__globals__}
     cells = [cell.cell_contents for cell in obj.__closure__ or () if cell != CellType()]
-    from hpcflow.usercode.definitions import imported_by
-
-    return obj.__code__, obj.__defaults__, obj.__kwdefaults__, used, cells, imported_by(codes)
+    return obj.__code__, obj.__defaults__, obj.__kwdefaults__, used, cells, imported_by(instructions)

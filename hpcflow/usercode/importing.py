@@ -17,7 +17,6 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
 from hpcflow.errors import HpcflowError, InputError, Problem
-from hpcflow.usercode.launch_folder import working_in
 from hpcflow.usercode.main_guard import defined_in, only_main_guards, without_main_guards
 from hpcflow.usercode.sources import Sources, saved_sources
 
@@ -168,30 +167,15 @@ def open_code(root: str) -> Code:
 
 
 @contextlib.contextmanager
-def visiting(root: str) -> Iterator[None]:
-    """Let a process with code of its own, such as a notebook, unpack an instance's values.
-
-    The script runs only if a value needs one of its classes. Afterwards, imports are as they were.
-    """
+def activated(sources: Sources) -> Iterator[Code]:
+    """As `activate`, for a while. Afterwards, imports are as they were."""
     global _active
-    sources = saved_sources(root)
     own, modules, path, finders = _active, dict(sys.modules), sys.path[:], sys.meta_path[:]
     for name, module in modules.items():
         if sources.find_module(name) not in ("", _file_of(module)):  # its namesake from another project
             del sys.modules[name]
-    code = activate(sources)
-
-    def from_script(name: str) -> object:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        with working_in(sources.cwd):
-            return getattr(code.script or code.run_script(), name)
-
-    if sources.script:
-        sys.modules["__main__"] = ModuleType("__main__")
-        vars(sys.modules["__main__"])["__getattr__"] = from_script
     try:
-        yield
+        yield activate(sources)
     finally:
         _forget(sources)
         sys.modules.update(modules)

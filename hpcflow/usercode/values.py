@@ -23,6 +23,7 @@ from hpcflow.instance.blobs import blob_path, store_blob
 from hpcflow.units import MIB
 from hpcflow.usercode.buffers import LARGE, load_buffer, store_buffer
 from hpcflow.usercode.importing import is_importable
+from hpcflow.usercode.paths import Maker, is_path, reduce_path, unpacked_in
 
 PROMISED = "$promised"  # in a listing, the only key of an object that stands for another output
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
@@ -68,6 +69,8 @@ class _Packing:
     """What both picklers add to `pickle`."""
 
     needs: dict[Key, None]
+    root = ""
+    maker: Maker | None = None
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)  # isinstance() would make a promise wait
@@ -80,7 +83,7 @@ class _Packing:
             return reduce_code(obj)
         if hasattr(kind, "_sent_as_"):
             return same, (obj._sent_as_(),)
-        return NotImplemented
+        return reduce_path(obj, self.root, self.maker) if is_path(kind) else NotImplemented
 
     def whole(self, definition: object) -> Any:
         raise pickle.PicklingError
@@ -99,7 +102,7 @@ def _cloud_pickler() -> type[_Pickler]:
 
 
 def _dump(
-    root: str, obj: object, pickler_class: type[_Pickler]
+    root: str, obj: object, maker: Maker | None, pickler_class: type[_Pickler]
 ) -> tuple[memoryview, list[str], tuple[Key, ...]]:
     buffers: list[str] = []
 
@@ -110,23 +113,24 @@ def _dump(
 
     file = io.BytesIO()
     pickler = pickler_class(file, 5, buffer_callback=stays_inside)
-    pickler.needs = {}
+    pickler.needs, pickler.root, pickler.maker = {}, root, maker
     pickler.dump(obj)
     return file.getbuffer(), buffers, tuple(pickler.needs)
 
 
-def pack(root: str, obj: object, listed: bool = False) -> Value:
+def pack(root: str, obj: object, listed: bool = False, maker: Maker | None = None) -> Value:
     """A copy of `obj`, with large parts in the instance's blobs. Raises Unsendable.
 
-    `Value.needs` has the key of each Pending in it. `listed` fills in `Value.json`.
+    `Value.needs` has the key of each Pending in it. `listed` fills in `Value.json`. `maker` is the task
+    whose output it is.
     """
     if type(obj) in ATOMS and len(data := pickle.dumps(obj, 5)) <= INLINE_LIMIT // 8:
         return Value(data, "", as_json(obj) if listed else NULL)
     try:
         try:
-            stream, buffers, needs = _dump(root, obj, _Pickler)
+            stream, buffers, needs = _dump(root, obj, maker, _Pickler)
         except (pickle.PicklingError, TypeError, AttributeError):
-            stream, buffers, needs = _dump(root, obj, _cloud_pickler())
+            stream, buffers, needs = _dump(root, obj, maker, _cloud_pickler())
     except OSError:
         raise
     except Exception as error:
@@ -196,6 +200,7 @@ class _Unpickler(pickle.Unpickler):
 
 def unpack(root: str, value: Value, resolve: Callable[[Key], object] | None = None) -> Any:
     """A new copy of the object, with `resolve(key)` in place of each Pending. Call `open_code` first."""
+    unpacked_in.set(root)
     data = value.data
     if not (value.blob or value.needs or data[:1] == _LISTS_BUFFERS):
         return pickle.loads(data)

@@ -15,8 +15,9 @@ STEPS = """
     @dataclasses.dataclass
     class Point:
         x: float
+        def scale(self): return FACTOR
 
-    SCALE = 2
+    SCALE, FACTOR = 2, 1
 
     def note(text):
         with open("ledger", "a") as file:
@@ -70,6 +71,7 @@ def test_a_run_from_cells_can_be_updated_from_anywhere(anywhere, notebook, start
         f"run = hpcflow.submit(Main, xs=numpy.array([1, 2]), label='3', backend={user.options[1]!r})"
     )
     notebook.run("assert run.results() == {'points': [Point(2), Point(1)], 'total': 3}")
+    notebook.run("FACTOR = 3; assert Point(1).scale() == 3")
     assert "started 3 None" in notebook.run("run.wait()")
     assert notebook.value("run.status()") == {"state": "done", "tasks": {"done": 4}}
     assert ran(user) == ["s1", "s2", "sum"]
@@ -83,7 +85,7 @@ def test_a_run_from_cells_can_be_updated_from_anywhere(anywhere, notebook, start
     notebook.stop(now=True)
     later = start_kernel()
     assert later.value("__import__('hpcflow').open().results()['points'][0].x") == 2
-    later.run(STEPS.replace("SCALE = 2", "SCALE = 4"))
+    later.run(STEPS.replace("= 2, 1", "= 4, 1"))
     assert "started again" in later.run("run = hpcflow.open().update(Main, label='again'); run.wait()")
     assert ran(user) == ["s1", "s2"]
     later.run("run.update(xs=numpy.array([1, 4]))")
@@ -104,6 +106,7 @@ def test_mistakes_and_failures(user, notebook):
         "submit(Main, xs=xs, retries='3')": "`retries`",
         "submit(Main, xs=xs, instance='helper.py')": "helper.py already exists",
         "submit(type('Own', (Main,), {'site': Input(str)}), site='a')": "both an input",
+        "submit(Main, xs)": "must be a dict",
         "submit(print)": "is not a workflow",
         "submit('helpr.py')": "Did you mean 'helper.py'?",
         "submit('broken.py')": "ZeroDivisionError",
@@ -234,3 +237,21 @@ def test_a_workflow_that_submits_itself_is_refused(user):
     user.write("flows.py", "import hpcflow\nclass Main(hpcflow.Step): pass\nhpcflow.submit(Main)\n")
     assert 'under `if __name__ == "__main__":`' in user.run("python", "-c", "import flows", expect=1).stderr
     assert not list(user.folder.glob("*.instance"))
+
+
+def test_a_run_whose_head_is_a_job(user, slurm):
+    user.env.update(slurm.env)
+    user.write("site.yaml", "backend: slurm\nhead: {job: true}")
+    driver = """
+        import hpcflow
+
+        class Main(hpcflow.Step):
+            answer = hpcflow.Output(int)
+            def execute(self):
+                self.answer = 42
+
+        print(hpcflow.submit(Main, site="site.yaml").results())
+    """
+    done = user.run("python", user.write("driver.py", driver))
+    assert "The head is queued as job" in done.stderr
+    assert done.stdout == "{'answer': 42}\n"

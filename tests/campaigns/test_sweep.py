@@ -46,3 +46,9 @@ def test_the_sweep_names_its_failed_rows_and_plots_the_rest(with_mpi, copy_examp
 
     user.hpcflow("resume", user.instance)
     assert user.tasks() == tasks
+
+    (user.folder / "rows.csv").write_text("\n".join(table).replace(",2.5", ",0.05"))
+    user.hpcflow("resume", user.instance, "--update")
+    ran = {name for name, task in user.tasks().items() if task != tasks[name]}
+    assert ran == {"main", "main.Plot", *(f"main.{row}" for row in failing)}
+    assert len(ElementTree.parse(user.folder / "results/resonance.svg").findall("{*}circle")) == rows

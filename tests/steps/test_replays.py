@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from itertools import accumulate
 
 from support import REPOSITORY, wait_until
 
@@ -250,3 +251,132 @@ def test_at_once_proposes_from_results_and_replaces_failures(flow, user):
     """)
     assert "8 seen" in user.finish(flow.start("--count", "10", "-j", "3")).stdout
     assert flow.resume("--update", "--set", "count=12") == ["10", "11"]
+
+
+def test_a_moved_instance_goes_on_with_its_own_files(flow, user):
+    flow.run(
+        """
+        class Make(Command):
+            made = Output(File)
+            command = "echo made > {made}"
+
+        class Use(Step):
+            files = Input(list)
+            def execute(self):
+                note(self.name_)
+                assert self.name_ == "early" or os.path.exists("go")
+                note("".join(file.read_text() for file in self.files))
+
+        class Main(Step):
+            def execute(self):
+                made = Make().made
+                own = self.folder_ / "own"
+                own.write_text("own")
+                wait(Use("early", files=[wait(made), own]))
+                Use("late", files=[made, own])
+        """,
+        expect=1,
+    )
+    user.instance = user.instance.rename(user.folder / "moved")
+    user.write("go", "")
+    assert flow.resume() == ["late", "made", "own"]
+    assert flow.resume("--update") == []
+
+
+def test_purged_files_are_made_again_when_they_are_needed(flow, user):
+    flow.run(
+        """
+        class First(Step):
+            made = Output(File)
+            def execute(self):
+                note(self.name_)
+                (self.folder_ / "first.dat").write_text(self.name_)
+                self.made = self.folder_ / "first.dat"
+
+        class Second(Command):
+            given = Input(File)
+            made = Output(File, path="{name_}.dat")
+            command = "cat {given} > {made}; echo {name_} >> ../../../../ledger"
+
+        class Join(Step):
+            parts = Input(list[File])
+            def execute(self):
+                note(f"joined {len([part.read_text() for part in self.parts])}")
+
+        class Main(Step):
+            count = Input(int)
+            def execute(self):
+                parts = [Second(f"b{n}", given=First(f"a{n}").made).made for n in range(self.count)]
+                Join(parts=gather(parts))
+        """,
+        *("--count", "25"),
+    )
+    for file in [*user.instance.glob("steps/*/*/b*.dat"), *user.instance.glob("steps/*/main.a0-*/*.dat")]:
+        file.unlink()
+    assert flow.resume("--update") == []
+    again = ["a0", "a25", *(f"b{n}" for n in range(26)), "joined 26"]
+    assert flow.resume("--update", "--set", "count=26") == sorted(again)
+
+
+def test_new_inputs_never_get_an_old_checkpoint(flow, user):
+    flow.run(
+        """
+        class Train(Step):
+            rate = Input(int)
+            def execute(self):
+                with open(self.checkpoint_ / "rates", "a") as file:
+                    file.write(str(self.rate))
+                note((self.checkpoint_ / "rates").read_text())
+                assert self.rate == 2
+
+        class Main(Step):
+            rate = Input(int)
+            def execute(self):
+                Train(rate=self.rate)
+        """,
+        *("--rate", "1"),
+        expect=1,
+    )
+    assert flow.resume(expect=1) == ["11"]
+    assert flow.resume("--update", "--set", "rate=2") == ["2"]
+
+
+def test_an_allowed_failure_excuses_all_that_needed_it(flow):
+    flow.run("""
+        class Lost(Command):
+            made = Output(File)
+            command = "false"
+
+        class Main(Step):
+            def execute(self):
+                made = Lost().made
+                publish(made, "results")
+                Echo("beside", x=made)
+                note(gather([Echo(x=made).y, 1], allow_failed=1))
+    """)
+    assert flow.ledger() == ["[1]"]
+
+
+def test_a_cap_holds_across_parents(flow):
+    flow.run(
+        """
+        class Licensed(Step):
+            max_running = 2
+            def execute(self):
+                note(1)
+                time.sleep(0.05)
+                note(-1)
+
+        class Outer(Step):
+            def execute(self):
+                [Licensed(n) for n in range(4)]
+
+        class Main(Step):
+            def execute(self):
+                Outer()
+                [Licensed(n, resources_=Resources(time=100 + n)) for n in range(4)]
+        """,
+        *("-j", "6"),
+    )
+    assert len(flow.ledger()) == 16
+    assert max(accumulate(map(int, flow.ledger()))) <= 2
