@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hpcflow.backend import JobKey
 from hpcflow.instance import pacing
 from hpcflow.instance.journal import Ending, Record, Stopping
-from hpcflow.instance.messages import Brief, Message, Parcel
+from hpcflow.instance.messages import Brief, Leave, Message, Parcel
 from hpcflow.machine import Machine
 from hpcflow.state.ledger import Job, Runner
 from hpcflow.state.run import RunState
@@ -92,6 +92,18 @@ class Desk:
             return True
         self.wake_at = min(self.wake_at, moment)
         return False
+
+    def review_at(self, moment: float) -> bool:
+        """Like `is_time`, and the supply of jobs is then reviewed even if nothing else has happened."""
+        due = self.is_time(moment)
+        self.changed |= not due
+        return due
+
+    def dismiss(self, runner: str) -> None:
+        if runner not in self.dismissed:
+            self.dismissed.add(runner)
+            self.do(Tell(runner, Leave()))
+            self.changed = True
 
     def stop(self, ending: Ending, why: str, token: str = "") -> None:
         if not self.state.stopping:
