@@ -108,7 +108,7 @@ def _producers(run: Run, task: int) -> str:
 
 
 def resources_in_words(resources: Resources) -> str:
-    cores = counted(resources.cpus, "core")
+    cores, software = counted(resources.cpus, "core"), resources.software
     parts = [
         f"{resources.ranks:,} ranks of {cores}" if resources.ranks > 1 else cores,
         resources.nodes and counted(resources.nodes, "node"),
@@ -117,6 +117,8 @@ def resources_in_words(resources: Resources) -> str:
         resources.seconds and format_time(resources.seconds),
         resources.profile and f"profile {resources.profile}",
         resources.image and f"image {resources.image}",
+        software and software.modules and f"modules {' '.join(software.modules)}",
+        software and (software.venv or software.conda) and f"environment {software.venv or software.conda}",
         resources.local and "beside the head",
     ]
     return ", ".join(part for part in parts if part)
