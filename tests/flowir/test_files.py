@@ -132,12 +132,13 @@ def test_an_update_runs_only_what_changed(author):
         ({"DEFAULTS": "HOME:UNSET", "EMPTY": ""}, {"HOME": "/h"}),
         ({"DEFAULTS": "PATH", "PATH": "$INSTANCE_DIR/bin:$PATH"}, {"PATH": "/r$HOME/bin:/p"}),
         ({"A": "a", "B": "$A", "C": "${B}$HOME"}, {"A": "a", "B": "a", "C": "$A/h"}),
+        ({"INSTANCE_DIR": "$INSTANCE_DIR/mine"}, {"INSTANCE_DIR": "/r$HOME/mine"}),
     ],
 )
 def test_environments(defined, expected):
     recipe = Recipe(0, "A", Command("env", "", environment=defined))
     found = environment_of(recipe, "/r$HOME", {"HOME": "/h", "PATH": "/p"})
-    assert found == {**expected, "INSTANCE_DIR": "/r$HOME"}
+    assert found == {"INSTANCE_DIR": "/r$HOME", **expected}
 
 
 def test_an_input_called_variables_is_read_as_variables(author):

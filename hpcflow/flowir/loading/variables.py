@@ -85,13 +85,13 @@ class Scope:
         return self.values[owner, name]
 
     def _use(self, name: str, where: str, trail: Trail) -> Text:
+        """As `_lookup`, but even a global that was left open keeps the globals that it uses."""
         package = self.scopes.package
-        if trail and trail[-1][1] is package and name in package.definitions and self is not package:
-            package.read.add(name)  # even an open global keeps the globals that it uses
-            return (self if package.leaves_open(name, where) else package)._resolve(
-                package, name, where, trail
-            )
-        return self._lookup(name, where, trail)
+        in_open_global = trail and trail[-1][1] is package and self is not package
+        if not (in_open_global and name in package.definitions):
+            return self._lookup(name, where, trail)
+        resolver = self if package.leaves_open(name, where) else package
+        return resolver._resolve(package, name, where, trail)
 
     def _computed(self, written: str, where: str, trail: Trail) -> Text:
         """The variable whose name is made with others, as in `%(size-%(mode)s)s`."""
