@@ -229,11 +229,11 @@ class Reviser:
             self.reset(consumer, replicas, why)
 
     def _downstream(self, node: Node, replicas: list[int]) -> Iterator[tuple[Node, Iterable[int], str]]:
-        name = node.group.name
+        why = "an input has changed" if node.group.hidden else f"it follows {node.group.name}"
         self._index()
-        for number, each in self._consumers.get(name, {}).items():
+        for number, each in self._consumers.get(node.group.name, {}).items():
             consumer = self.graph.nodes[number]
-            yield consumer, replicas if each else range(len(consumer.states)), f"it follows {name}"
+            yield consumer, replicas if each else range(len(consumer.states)), why
 
     def _has_run(self, node: Node, replica: int) -> bool:
         if node.states[replica] >= DONE:

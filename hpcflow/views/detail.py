@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from hpcflow.graph.context import STDERR, STDOUT
 from hpcflow.graph.model import NULL, REPLICA_MASK
-from hpcflow.graph.resources import Resources
+from hpcflow.graph.resources import Resources, Software
 from hpcflow.graph.values import END, Value
 from hpcflow.state.tasks import NO_PARENT
 from hpcflow.units import counted, format_size, format_time
@@ -108,7 +108,7 @@ def _producers(run: Run, task: int) -> str:
 
 
 def resources_in_words(resources: Resources) -> str:
-    cores, software = counted(resources.cpus, "core"), resources.software
+    cores, software = counted(resources.cpus, "core"), resources.software or Software()
     parts = [
         f"{resources.ranks:,} ranks of {cores}" if resources.ranks > 1 else cores,
         resources.nodes and counted(resources.nodes, "node"),
@@ -117,8 +117,8 @@ def resources_in_words(resources: Resources) -> str:
         resources.seconds and format_time(resources.seconds),
         resources.profile and f"profile {resources.profile}",
         resources.image and f"image {resources.image}",
-        software and software.modules and f"modules {' '.join(software.modules)}",
-        software and (software.venv or software.conda) and f"environment {software.venv or software.conda}",
+        f"modules {' '.join(software.modules)}" if software.modules else "",
+        (software.venv or software.conda) and f"environment {software.venv or software.conda}",
         resources.local and "beside the head",
     ]
     return ", ".join(part for part in parts if part)

@@ -18,6 +18,8 @@ from hpcflow.views.reading import folder_of
 MOST_CAUSES = 5  # on a terminal
 MOST_LOGS = 5000  # each is a few operations on a filesystem that the whole site shares
 _ALARM = r"(?i)error|fail|fatal|exception|cannot|can't|unable|not found|no such|denied|killed|fault|abort"
+# What Open MPI adds when a rank fails, which would push the program's own words out of sight.
+_LAUNCHER_BANNER = r"(?ms)^-{70,}\n(?:Primary job|MPI_ABORT was|(?:mpi|prte)\w+ detected).*?^-{70,}\n?"
 _NUMBER = r"0x[0-9a-fA-F]+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b|-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
 
 
@@ -93,7 +95,9 @@ def reason_of(layout: Layout, state: RunState, task: int) -> str:
 def tail(path: str, lines: int = 10) -> str:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - 4000))
-        return as_text("\n".join(file.read().decode(errors="replace").rstrip().splitlines()[-lines:]))
+        text = file.read().decode(errors="replace")
+        text = re.sub(_LAUNCHER_BANNER, "", text).strip("\n") or text
+        return as_text("\n".join(text.rstrip().splitlines()[-lines:]))
     return ""
 
 

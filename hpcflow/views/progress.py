@@ -100,6 +100,7 @@ class ProgressDisplay:
             self._live.held = not marker.text.endswith("\n")
 
     def close(self) -> None:
+        self._announce(self._complaint)
         self._screen.clear()
 
     def _announce(self, complaint: str) -> None:

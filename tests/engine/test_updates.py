@@ -161,3 +161,11 @@ def test_a_consumer_that_succeeds_during_a_rebuild_stays_finished(user):
     user.write("run.instance/open", "")
     user.finish(head)
     assert user.tasks()["stage0.Long"]["attempts"] == 1
+
+
+def test_an_update_says_why_a_child_runs_again_however_quick_it_is(user):
+    user.write("go1", "")
+    user.write("go2", "")
+    user.submit(steps(user, NESTED), "--set", "v=1")
+    said = user.hpcflow("resume", "--update", "--set", "v=2").stderr
+    assert "main.Middle.Leaf runs again: its command, code or inputs changed" in said

@@ -1,6 +1,6 @@
 import pytest
 
-from hpcflow.views.failures import _general, _telling, message_in
+from hpcflow.views.failures import _general, _telling, message_in, tail
 
 
 def test_the_ending_shows_each_cause_once_with_a_count(failed):
@@ -74,3 +74,12 @@ def test_which_messages_are_one_cause(first, second, same):
 )
 def test_the_line_that_gives_the_cause(stderr, message):
     assert message_in(stderr) == message
+
+
+def test_a_launchers_banner_does_not_hide_the_programs_words(tmp_path):
+    rule = "-" * 74
+    banner = (
+        f"{rule}\nPrimary job  terminated normally, but 1 process returned\na non-zero exit code.\n{rule}\n"
+    )
+    (tmp_path / "err").write_text(f"mesh is degenerate\n{banner * 3}")
+    assert tail(str(tmp_path / "err")) == "mesh is degenerate"
