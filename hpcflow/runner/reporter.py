@@ -13,6 +13,8 @@ from hpcflow.instance.logs import LogWriter
 from hpcflow.instance.markers import Cancelling, Created, Finished, Marker, Output, Provisional, Tolerating
 from hpcflow.instance.pacing import Allowance
 
+NEVER = float("inf")
+RING_DELAY = 0.02
 LOST = Outcome("lost")
 
 
@@ -30,6 +32,7 @@ class Reporter:
         self._spoken: set[int] = set()  # tasks whose success means little without what is held
         self._due: list[Marker] = []
         self._unflushed = False
+        self._ring_at = NEVER
         self._wary_until = self.written_at = 0.0
 
     def add(self, marker: Marker, now: float) -> None:
@@ -65,7 +68,7 @@ class Reporter:
     def is_holding(self) -> bool:
         return bool(self._held)
 
-    def write(self, now: float, urgent: bool = False) -> float:
+    def write(self, now: float, urgent: bool = False, busy: bool = False) -> float:
         """Write what is due, and return when to call again."""
         while self._held and self._held[0][0] <= now:
             self._due.append(self._held.popleft()[1])
@@ -73,7 +76,12 @@ class Reporter:
             self._spoken.clear()
         if self._due:
             self._log.append(self._due)
+            # While every slot has work, waking the head for each short task would only slow them.
+            routine = busy and all(type(marker) is Finished or type(marker) is Output for marker in self._due)
+            self._ring_at = min(self._ring_at, now + RING_DELAY if routine else now)
             self._due, self._unflushed, self.written_at = [], True, now
+        if self._ring_at <= (now if busy else now + RING_DELAY):
+            self._ring_at = NEVER
             if self._bell is not None:
                 with contextlib.suppress(BlockingIOError, BrokenPipeError):
                     os.write(self._bell, b"!")
@@ -81,5 +89,5 @@ class Reporter:
             self._log.flush()
             self._allowance.spend(1, now)
             self._unflushed = False
-        again = self._allowance.free_at if self._unflushed else float("inf")
+        again = min(self._ring_at, self._allowance.free_at if self._unflushed else NEVER)
         return min(again, self._held[0][0]) if self._held else again

@@ -130,7 +130,7 @@ class Runner:
             self.reporter.add_at_once(markers.Alive(round(time.time())))
         due = min(
             due,
-            self.reporter.write(now),
+            self.reporter.write(now, busy=not crew.room.cores),
             self._look_at,
             self._inbox_read_at + self._inbox_interval,
         )
