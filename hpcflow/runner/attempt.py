@@ -150,10 +150,15 @@ class Attempt:
     # The Context
 
     def await_file(self, path: str, size: int) -> bool:
+        if (path, size) in self._shift.seen:
+            return True
         patience, now = self._shift.patience, time.monotonic()
         self._patient_until = self._patient_until or now + patience
         # On one host nothing lags, and a file that has shrunk was edited on purpose.
-        return await_file(os.path.join(self.root, path), size if patience else 0, self._patient_until - now)
+        found = await_file(os.path.join(self.root, path), size if patience else 0, self._patient_until - now)
+        if found:
+            self._shift.seen.add((path, size))
+        return found
 
     def communicator(self) -> Any:
         from hpcflow.runner.launching.world import lone_communicator
@@ -181,7 +186,8 @@ class Attempt:
         return merged
 
     def run(self, argv: Sequence[str], env: Mapping[str, str], launches: bool = False) -> Outcome:
-        self.enter()
+        if not self._entered:
+            self.enter()
         outcome, usage = self._shift.run(argv, self.environment_for(env))
         self._account(usage)
         return outcome

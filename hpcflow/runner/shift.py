@@ -55,6 +55,7 @@ class Shift:
         self._defaults = {"OMP_NUM_THREADS": self.environ["OMP_NUM_THREADS"]}
         self._of_job = {name: value for name, value in self.environ.items() if name.startswith(_JOB_PREFIXES)}
         self._programs: dict[tuple[str, str], str] = {}
+        self.seen: set[tuple[str, int]] = set()  # producers' files: replicas often share them
         self._catching = False
         self.is_plain = not resources.surroundings and resources.ranks == 1
         link.setting.oom.has_struck()

@@ -113,6 +113,8 @@ def too_long(what: str) -> HpcflowError:
 
 
 def check_size(argv: Sequence[str]) -> None:
+    if 4 * sum(map(len, argv)) + 9 * len(argv) < MAX_ARGUMENT:  # however it is encoded
+        return
     sizes = [len(os.fsencode(word)) for word in argv]
     if max(sizes) > MAX_ARGUMENT:
         raise too_long(f"one argument has {max(sizes):,} bytes:")
