@@ -26,6 +26,15 @@ def installed(program):
     return shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
 
 
+def graphviz():
+    """pygraphviz, whose wheel needs libraries that a minimal system lacks."""
+    try:
+        import pygraphviz
+    except ImportError:
+        require(False, "drawing needs the packages libglib2.0-0, libxext6 and libxrender1")
+    return pygraphviz
+
+
 class Cluster:
     """A running cluster: by default nodes n1 to n4 of 2 cores, in partitions batch and debug (5 minutes)."""
 

@@ -69,11 +69,9 @@ def resume(
 def wait(instance: str | None) -> int:
     """Wait until a run ends, and print its results."""
     from hpcflow.instance.manifest import find_instance
-    from hpcflow.run.control import await_end
-    from hpcflow.views.ending import show_ending
+    from hpcflow.run import control
 
-    layout = find_instance(instance)
-    return show_ending(layout, await_end(layout))
+    return control.wait(find_instance(instance))
 
 
 @click.command(epilog="Example: hpcflow cancel sum-numbers-*.instance")

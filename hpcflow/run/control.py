@@ -21,7 +21,7 @@ from hpcflow.run.session import HeadAlive
 from hpcflow.state.loading import load_state
 from hpcflow.state.run import RunState
 from hpcflow.views.console import say, shown_path
-from hpcflow.views.ending import show_ending
+from hpcflow.views.ending import show_ending, show_roots_words
 
 
 def await_end(layout: Layout, timeout: float = float("inf")) -> RunState:
@@ -56,10 +56,17 @@ def await_end(layout: Layout, timeout: float = float("inf")) -> RunState:
             )
 
 
+def wait(layout: Layout) -> int:
+    """Print what a head on this terminal would have printed last, and return the exit code."""
+    state = await_end(layout)
+    show_roots_words(layout, state)
+    return show_ending(layout, state)
+
+
 def follow(layout: Layout) -> int:
     """Stand in for a head that runs as a job: print how the run ends, and cancel it on Ctrl-C."""
     try:
-        return show_ending(layout, await_end(layout))
+        return wait(layout)
     except KeyboardInterrupt:
         cancel(layout)
         return 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from hpcflow.graph.context import STDOUT
 from hpcflow.instance.layout import Layout
 from hpcflow.state.run import RunState
 from hpcflow.units import counted, format_time
@@ -11,6 +12,7 @@ from hpcflow.views.console import as_text, indented, say, show, shown_path
 from hpcflow.views.counts import tasks_in_words
 
 MOST_NAMES = 50
+MOST_LINES = 20
 
 
 def show_ending(layout: Layout, state: RunState) -> int:
@@ -33,6 +35,15 @@ def show_ending(layout: Layout, state: RunState) -> int:
     if ended.results:
         show(ended.results.rstrip("\n"))
     return int(ended.ending != "done")
+
+
+def show_roots_words(layout: Layout, state: RunState) -> None:
+    """The end of what a root step printed, which is usually its result."""
+    from hpcflow.views.failures import tail
+
+    for node in state.graph.nodes[:1]:
+        if node.group.relays and (text := tail(f"{layout.root}/{node.group.folder}/{STDOUT}", MOST_LINES)):
+            show(text)
 
 
 def _show_job_log(layout: Layout, token: str) -> None:

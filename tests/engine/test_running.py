@@ -10,7 +10,7 @@ import stat
 import pytest
 
 from packages import alive, gate, held_tasks, package, shell
-from support import User, wait_until
+from support import REPOSITORY, User, wait_until
 
 
 def test_replicas_run_once_each_and_feed_their_consumers(anywhere):
@@ -152,3 +152,8 @@ def test_detach_returns_at_once_and_wait_gives_the_result(anywhere):
     waiting = anywhere.start("hpcflow", "wait")
     (anywhere.instance / "open").touch()
     assert "1/1 done" in anywhere.finish(waiting).stderr
+
+
+def test_wait_shows_what_a_detached_root_step_printed(user):
+    user.submit(REPOSITORY / "examples" / "square.py", "--set", "num=3", "--detach")
+    assert "Result is 81." in user.hpcflow("wait").stdout

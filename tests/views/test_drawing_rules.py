@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cluster import graphviz
 from hpcflow.graph.diagram import Arrow, Box, Diagram, Figure, Spot
 from hpcflow.instance.journal import Settings
 from hpcflow.site.model import Node, Queue, Site
@@ -72,6 +73,7 @@ def test_a_pattern_matches_the_names_that_it_stands_for(names):
 @settings(max_examples=40)
 @given(st.text(st.sampled_from("<>&\"'\\N;#x{}[]\n\x00\uffffé "), max_size=12) | st.text(max_size=12))
 def test_any_text_gives_a_sound_picture(text):
+    graphviz()
     spot = Spot((Box("branch", text),), text)
     diagram = Diagram({spot: Figure("task", [text])}, {Arrow(spot, spot, label=text): None})
     elements = {element.tag.partition("}")[2] for element in ElementTree.fromstring(to_svg(diagram)).iter()}

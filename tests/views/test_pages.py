@@ -2,17 +2,22 @@
 
 import re
 
-import pygraphviz
 import pytest
 
+from cluster import graphviz
 from support import REPOSITORY, wait_until
 
 COLLATZ = REPOSITORY / "examples" / "collatz" / "workflow.py"
 
 
+@pytest.fixture(autouse=True)
+def _can_draw():
+    graphviz()
+
+
 def drawn(user, *args):
     """The arrows as "source -> target" (data) or "source => target" (control), and each box's figures."""
-    graph = pygraphviz.AGraph(string=user.hpcflow("graph", *args, "-o", "-").stdout)
+    graph = graphviz().AGraph(string=user.hpcflow("graph", *args, "-o", "-").stdout)
 
     def label(node):
         return re.search(r"<td>(?:<b>)?(.*?)<", graph.get_node(node).attr["label"])[1]

@@ -122,5 +122,5 @@ def test_every_view_reads_a_copy_and_changes_nothing(failed, user):
     assert "'a copy é/stages/stage0/Work3'" in user.hpcflow("view", "Work3", "--instance", copy).stdout
     assert "attempt 2" in user.hpcflow("logs", "Work3").stdout
     user.hpcflow("report", copy)
-    user.hpcflow("graph", copy)
+    user.hpcflow("graph", copy, "-o", "graph.dot")
     assert contents() == before

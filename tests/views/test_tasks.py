@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 
+from cluster import graphviz
 from hpcflow.instance.layout import Layout
 from hpcflow.state.loading import START, load_state, save_snapshot
 from hpcflow.state.run import RunState
@@ -146,6 +147,7 @@ def test_a_task_that_ran_again_shows_both_attempts(user):
     user.hpcflow("resume", "--rerun", "sequence-004")
     assert re.findall(r"^(\d) .* done$", user.hpcflow("view", "sequence-004").stdout, re.M) == ["1", "2"]
     assert user.tasks()["sequence-004"]["attempts"] == 2
+    graphviz()
     assert "sequence-004: done" in (user.folder / user.hpcflow("report").stdout.strip()).read_text()
 
 
@@ -182,3 +184,14 @@ def test_a_large_run_is_skimmed_only_while_its_snapshot_is_whole(many, user):
     save_snapshot(layout, RunState(), START)
     assert skim_state(layout) is None
     assert user.hpcflow("view", "child777").stdout == text
+
+
+def test_without_graphviz_the_report_lacks_only_its_graph(user):
+    user.submit(REPOSITORY / "examples" / "sum-numbers")
+    user.write("broken/pygraphviz.py", "raise ImportError('libX11.so.6: cannot open shared object file')")
+    user.env["PYTHONPATH"] = str(user.folder / "broken")
+    assert "libxrender1" in user.hpcflow("graph", "-o", "graph.svg", expect=1).stderr
+    user.hpcflow("report", "-o", "report.html")
+    page = (user.folder / "report.html").read_text()
+    assert "TotalSum" in page
+    assert "Graphviz cannot be loaded" in page

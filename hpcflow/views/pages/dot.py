@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from hpcflow.errors import HpcflowError
 from hpcflow.graph.diagram import Arrow, Box, Diagram, Figure, Spot
 from hpcflow.views.console import one_line, shortened
 from hpcflow.views.counts import by_label, overall, tasks_in_words
@@ -95,7 +96,14 @@ def to_dot(diagram: Diagram) -> str:
 
 
 def to_svg(diagram: Diagram) -> str:
-    import pygraphviz  # type: ignore[import-untyped]
+    try:
+        import pygraphviz  # type: ignore[import-untyped]
+    except ImportError as error:
+        raise HpcflowError(
+            f"Graphviz cannot be loaded here ({error}).\n"
+            "  It needs GLib and X11: on Debian, the packages libglib2.0-0, libxext6 and libxrender1.\n"
+            "  Or write the graph to a .dot file, and lay that out elsewhere."
+        ) from None
 
     with _silenced():
         svg: str = pygraphviz.AGraph(string=to_dot(diagram)).draw(format="svg", prog="dot").decode()

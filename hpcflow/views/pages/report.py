@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
+from hpcflow.errors import HpcflowError
 from hpcflow.units import counted, format_size, format_time
 from hpcflow.views.console import shortened
 from hpcflow.views.counts import by_label, duration, tasks_in_words
@@ -173,4 +174,7 @@ def _graph(run: Run) -> Markup:
         return note(
             f"With {size_of(diagram):,} nodes and arrows it is too large for this page. Try `hpcflow graph`."
         )
-    return graph_figure(diagram)
+    try:
+        return graph_figure(diagram)
+    except HpcflowError as error:
+        return note(str(error))
