@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from hpcflow.site.reading import read_site
 from support import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -34,6 +35,21 @@ def test_the_tutorial(user, slurm):
 def test_the_example_backend(user):
     shutil.copytree(REPOSITORY / "examples/sum-numbers", user.folder / "examples/sum-numbers")
     assert "9/9 done" in follow(user, "docs/backends.md")
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_first_example_of_steps(user):
+    user.write("square.py", blocks("steps.md", "python")[0])
+    assert "Result is 81." in user.run("python", "square.py", "run", "--num", 3).stdout
+
+
+@pytest.mark.parametrize("page", ["sites.md", "cluster.md", "mpi.md", "containers.md", "software.md"])
+def test_the_site_files_in_the_manual_are_valid(user, page):
+    for text in blocks(page, "yaml"):
+        assert read_site(str(user.write("example.yaml", text))).name
 
 
 def test_the_command_reference_is_current(user):
