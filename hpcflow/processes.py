@@ -1,4 +1,4 @@
-"""Names for processes that stay true after a process id is reused."""
+"""Processes that outlive their parent: names that stay true when an id is reused, and a log to print to."""
 
 from __future__ import annotations
 
@@ -35,3 +35,10 @@ def is_alive(name: str) -> bool | None:
     if host_of(name) != os.uname().nodename:
         return None
     return _start_of(pid_of(name)) == name.partition("@")[0].partition(".")[2]
+
+
+def print_to(path: str) -> None:
+    """Let go of the standard streams: read nothing, and append all output to a private file."""
+    log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
+        os.dup2(source, target)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+NEVER = float("inf")  # as a moment, or a length of time
 MIB = 1 << 20
 GIB = 1 << 30
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from hpcflow import backend
 from hpcflow.backend import BELL, JOB_ID, JOB_INDEX, JobArray, JobKey, Listed, Queue, Refused
-from hpcflow.processes import is_alive, name_process, pid_of
+from hpcflow.processes import is_alive, name_process, pid_of, print_to
 from hpcflow.site.model import Site
 
 
@@ -96,9 +96,7 @@ class Backend(backend.Backend):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             os.chdir(array.folder)
-            log = os.open(f"{array.token}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
-                os.dup2(source, target)
+            print_to(f"{array.token}.out")
             own = {JOB_INDEX: str(index), JOB_ID: name_process(os.getpid()), BELL: f"{bell[0]},{bell[1]}"}
             python, option, module, *arguments = array.command
             if (python, option) == (sys.executable, "-m") and array.env == os.environ:

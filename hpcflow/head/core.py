@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 
 from hpcflow.backend import JobKey, Queue, Refused
 from hpcflow.head.closing import Closing
-from hpcflow.head.desk import NEVER, Desk, Discard, Instruction, Tell, Withdraw
+from hpcflow.head.desk import Desk, Discard, Instruction, Tell, Withdraw
 from hpcflow.head.dispatch import Dispatcher
 from hpcflow.head.pools import Pools
 from hpcflow.head.promises import Promises
@@ -16,6 +16,7 @@ from hpcflow.instance import markers
 from hpcflow.instance.journal import Heard, Record, Withdrawn
 from hpcflow.instance.messages import Adopted, Kill, Stop
 from hpcflow.state.tasks import READY
+from hpcflow.units import NEVER
 
 
 class Core:

@@ -11,8 +11,7 @@ from hpcflow.instance.messages import Brief, Leave, Message, Parcel
 from hpcflow.machine import Machine
 from hpcflow.state.ledger import Job, Runner
 from hpcflow.state.run import RunState
-
-NEVER = float("inf")
+from hpcflow.units import NEVER
 
 
 class Publish(NamedTuple):

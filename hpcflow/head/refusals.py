@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from hpcflow.backend import Refused
-from hpcflow.head.desk import NEVER, Desk
+from hpcflow.head.desk import Desk
 from hpcflow.head.witness import Witness
 from hpcflow.instance.journal import Submitted
+from hpcflow.units import NEVER
 
 MOST_JOBS = 1000  # where the site names no limit
 BAD_NODE = 3  # strikes, after which a node is avoided

@@ -6,10 +6,11 @@ from collections import Counter
 
 from hpcflow.errors import InputError
 from hpcflow.head.census import Census
-from hpcflow.head.desk import NEVER, Cancel, Desk
+from hpcflow.head.desk import Cancel, Desk
 from hpcflow.head.pools import Pool, Pools
 from hpcflow.state.ledger import job_name
 from hpcflow.state.tasks import WAITING
+from hpcflow.units import NEVER
 
 SPARE = 2.0  # how long pending jobs outlast the work
 

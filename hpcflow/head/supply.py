@@ -6,7 +6,7 @@ import math
 
 from hpcflow.backend import Refused
 from hpcflow.head.census import Census, take_census
-from hpcflow.head.desk import NEVER, Desk, Submit
+from hpcflow.head.desk import Desk, Submit
 from hpcflow.head.dispatch import Dispatcher
 from hpcflow.head.pools import Pool, Pools
 from hpcflow.head.promises import Promises
@@ -18,6 +18,7 @@ from hpcflow.instance import pacing
 from hpcflow.instance.journal import Submitting
 from hpcflow.instance.messages import Brief
 from hpcflow.state.ledger import job_name
+from hpcflow.units import NEVER
 
 REVIEW = 0.25  # seconds between reviews
 PATIENCE = 0.5  # how long work waits for a warm runner before more are asked for

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from hpcflow.backend import JobKey, Listed, Queue
-from hpcflow.head.desk import NEVER, Audit, Cancel, Desk, Poll, Tell
+from hpcflow.head.desk import Audit, Cancel, Desk, Poll, Tell
 from hpcflow.head.dispatch import Dispatcher
 from hpcflow.head.pools import Pools
 from hpcflow.instance import pacing
 from hpcflow.instance.journal import JobEnded, JobSeen, RunnerLost, Withdrawn
 from hpcflow.instance.messages import Label, Stop
 from hpcflow.state.ledger import Job, job_name
+from hpcflow.units import NEVER
 
 LOCAL_POLL = 5.0
 MAX_BARREN = 3  # arrays in a row

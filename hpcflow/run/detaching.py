@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from hpcflow.errors import HpcflowError
 from hpcflow.instance.layout import Layout
+from hpcflow.processes import print_to
 from hpcflow.views.console import say, show, shown_path
 
 
@@ -27,9 +28,7 @@ def detach_from_terminal(layout: Layout) -> Callable[[], None] | None:
         return None
     os.close(news)
     os.setsid()
-    console = os.open(layout.console, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (console, 1), (console, 2)):
-        os.dup2(source, target)
+    print_to(layout.console)
 
     def tell_parent() -> None:
         os.write(report, b"!")

@@ -74,8 +74,7 @@ class Crew:
             with contextlib.suppress(Exception):  # the worker will report it
                 find_entry(parcel.groups[0].entry)
             worker = self._hire(character)
-        self.lanes[worker] = Lane(self.setting, worker, parcel, slot, self._tell, now)
-        self.lanes[worker].depth = label.depth
+        self.lanes[worker] = Lane(self.setting, worker, parcel, slot, label.depth, self._tell, now)
         worker.board.lease = self.lease
         worker.send(Run(Raw(data), slot, fresh))
         return parcel

@@ -21,8 +21,8 @@ from hpcflow.runner.exits import outcome_of
 from hpcflow.runner.link import Setting
 from hpcflow.runner.process import WorkerProcess
 from hpcflow.runner.wire import Idle, Pause, Report, Slot, Wake
+from hpcflow.units import NEVER
 
-NEVER = float("inf")
 WORTH_TELLING = 0.05  # a start or a wait that is over sooner leaves no marker
 KILL_WAIT = 10.0  # between SIGTERM and SIGKILL
 END_MARGIN = 20.0  # a task's own limit comes this long before its job's
@@ -36,12 +36,13 @@ class Lane:
         worker: WorkerProcess,
         parcel: Parcel,
         slot: Slot,
+        depth: int,
         tell: Callable[[markers.Marker], None],
         now: float,
     ) -> None:
         self.setting, self.worker, self.parcel, self.slot, self._tell = setting, worker, parcel, slot, tell
         self.places = {item.task: place for place, item in enumerate(parcel.items)}  # of tasks not yet ended
-        self.depth = 0
+        self.depth = depth
         self.mail: list[Deliver] = []
         self.pause: Pause | None = None  # while the slot is lent
         self.ready_since: float | None = None  # when it began to want the slot back

@@ -12,8 +12,8 @@ from hpcflow.graph.context import Outcome
 from hpcflow.instance.logs import LogWriter
 from hpcflow.instance.markers import Cancelling, Created, Finished, Marker, Output, Provisional, Tolerating
 from hpcflow.instance.pacing import Allowance
+from hpcflow.units import NEVER
 
-NEVER = float("inf")
 RING_DELAY = 0.02
 LOST = Outcome("lost")
 

@@ -24,8 +24,8 @@ from hpcflow.runner.exits import OomCounter
 from hpcflow.runner.link import Setting
 from hpcflow.runner.reporter import Reporter
 from hpcflow.runner.room import Room
+from hpcflow.units import NEVER
 
-NEVER = float("inf")
 SIGNAL_GRACE = {True: 0.05, False: 1.0}  # by whether the runner is local
 MOST_MISSES = 4  # claims that others win, after which the listing is too old to use
 ORPHAN_IDLE = 2.0  # how long a local runner waits for work once its head has gone

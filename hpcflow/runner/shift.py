@@ -76,7 +76,7 @@ class Shift:
         if self.link.signalled or self.link.board.verdict != "ok" or self.link.board.warned:
             # A shell dies at once, while its program saves or its launcher ends the ranks.
             _await_group(pid, self.resources.signal_seconds if self.link.board.warned else _LAUNCHER_GRACE)
-        end_group(pid)
+        signal_group(pid, signal.SIGKILL)
         self.attend(0)
         return self.judge(outcome_of(status), time.monotonic() - began), usage
 
@@ -160,10 +160,6 @@ def _await_group(pid: int, patience: float) -> None:
         while time.monotonic() < deadline:
             os.killpg(pid, 0)
             time.sleep(0.02)
-
-
-def end_group(pid: int) -> None:
-    signal_group(pid, signal.SIGKILL)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -18,7 +19,8 @@ from hpcflow.instance.logs import encode_lines
 from hpcflow.runner.exits import outcome_of
 from hpcflow.runner.launching import channel
 from hpcflow.runner.launching.channel import Arrived, Done, Ready, Report, Task, Wait
-from hpcflow.runner.shift import Shift, Unjudged, end_group
+from hpcflow.runner.sessions import signal_group
+from hpcflow.runner.shift import Shift, Unjudged
 
 BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap.py")
 _LOOK = 0.05  # how often to see whether the guest has ended
@@ -101,7 +103,7 @@ class Guest:
 
     def close(self) -> None:
         if self.pid:
-            end_group(self.pid)
+            signal_group(self.pid, signal.SIGKILL)
             self.has_ended(block=True)
         os.close(self._orders)
         os.close(self._reports)
