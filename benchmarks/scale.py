@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hpcflow.instance.journal import Heard
+from hpcflow.instance.journal import MarkersRead
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.markers import Finished, Hello
 from hpcflow.state.loading import read_journal
@@ -61,7 +61,7 @@ def main(tasks=1_000_000):
         record.markers
         for records, _ in read_journal(Layout(str(folder / "run")))
         for record in records
-        if isinstance(record, Heard)
+        if isinstance(record, MarkersRead)
     )
     runners, first, last = 0, float("inf"), 0
     for marker in (marker for batch in batches for marker in batch):

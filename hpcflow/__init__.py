@@ -9,13 +9,12 @@ if TYPE_CHECKING:
     from typing import Optional as Optional
 
     from hpcflow.cli.automation import Automation as Automation
-    from hpcflow.errors import InputError as InputError
+    from hpcflow.control.handle import Run as Run
+    from hpcflow.control.handle import RunFailed as RunFailed
+    from hpcflow.control.handle import open as open
+    from hpcflow.control.handle import submit as submit
     from hpcflow.graph.resources import Resources as Resources
     from hpcflow.graph.resources import Software as Software
-    from hpcflow.run.handle import Run as Run
-    from hpcflow.run.handle import RunFailed as RunFailed
-    from hpcflow.run.handle import open as open
-    from hpcflow.run.handle import submit as submit
     from hpcflow.steps.command import Command as Command
     from hpcflow.steps.execution import StepFailed as StepFailed
     from hpcflow.steps.fields import Input as Input
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
     from hpcflow.steps.types import Type as Type
     from hpcflow.steps.waiting import as_completed as as_completed
     from hpcflow.steps.waiting import wait as wait
+    from hpcflow.util.errors import InputError as InputError
 else:
     _HOMES = {
         "Automation": "hpcflow.cli.automation",
@@ -52,8 +52,8 @@ else:
     }
     __all__ = list(_HOMES)
     # Not for `import *`: it would hide Python's own `open`, and cost every worker these imports.
-    _HOMES |= dict.fromkeys(["Run", "RunFailed", "open", "submit"], "hpcflow.run.handle")
-    _HOMES["InputError"] = "hpcflow.errors"
+    _HOMES |= dict.fromkeys(["Run", "RunFailed", "open", "submit"], "hpcflow.control.handle")
+    _HOMES["InputError"] = "hpcflow.util.errors"
 
     def __getattr__(name):
         if name not in _HOMES:

@@ -8,17 +8,17 @@ from collections.abc import Collection, Mapping
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from hpcflow.errors import HpcflowError, InputError, Problem, did_you_mean
-from hpcflow.site.model import Site
-from hpcflow.site.shape import Shape
+from hpcflow.site.model import Capabilities, Shape, Site
+from hpcflow.util.errors import HpcflowError, InputError, Problem, did_you_mean
 
 # A backend sets these for each runner that it starts.
 JOB_INDEX = "HPCFLOW_JOB_INDEX"  # its job's place in the array, from 0
 JOB_ID = "HPCFLOW_JOB_ID"  # the id that `submit` gives for its job
 NODE = "HPCFLOW_NODE"  # the scheduler's name for its node; optional
 JOB_END = "HPCFLOW_JOB_END"  # when the job will be ended, in seconds since 1970; optional
-BELL = "HPCFLOW_BELL"  # "read,write": descriptors of pipes from and to the head; optional
+WAKEUP_FDS = "HPCFLOW_WAKEUP_FDS"  # "read,write": descriptors of pipes from and to the head; optional
 
 JobKey = tuple[str, int]  # an array's token, and a place in that array
 
@@ -66,8 +66,10 @@ class SchedulerError(HpcflowError):
 class Backend(ABC):
     """The class `hpcflow_<name>.Backend`. Every call returns in bounded time."""
 
+    capabilities = Capabilities()
+
     def __init__(self, site: Site) -> None:
-        self.site = site
+        self.site = replace(site, capabilities=self.capabilities)
 
     @abstractmethod
     def submit(self, array: JobArray) -> list[str] | Refused:
@@ -101,19 +103,33 @@ class Backend(ABC):
 
         return shlex.join(array.command)
 
-    def bells(self) -> Collection[int]:
-        """Pipes that become readable when a runner on this host has written markers."""
-        return ()
-
-    def answer_bell(self, bell: int) -> bool:
-        """Empty one of those pipes. False if its runner has ended."""
-        return False
-
-    def ring(self) -> None:  # noqa: B027
-        """Wake the runners on this host: there is a parcel or a message."""
-
     def close(self) -> None:  # noqa: B027
         """Release what the backend holds in this process."""
+
+
+class LocalBackend(Backend):
+    """A backend whose runners are children of the head, so that pipes can wake both sides without polling."""
+
+    capabilities = Capabilities(one_host=True)
+
+    @abstractmethod
+    def wakeup_fds(self) -> Collection[int]:
+        """A pipe for each runner, which becomes readable when that has written markers."""
+
+    @abstractmethod
+    def read_wakeup(self, fd: int) -> bool:
+        """Empty one of those pipes. False if its runner has ended."""
+
+    @abstractmethod
+    def notify(self) -> None:
+        """Wake the runners: there is a parcel or a message."""
+
+
+def local_backend(main: Backend) -> LocalBackend:
+    """The backend for tasks that run beside the head: the run's own, if that is local."""
+    backend = main if isinstance(main, LocalBackend) else open_backend(Site())
+    assert isinstance(backend, LocalBackend)
+    return backend
 
 
 def open_backend(site: Site) -> Backend:

@@ -12,19 +12,21 @@ from collections import Counter
 import msgspec
 
 from hpcflow.backend import Listed, Queue, Refused
-from hpcflow.graph.context import Outcome
 from hpcflow.graph.model import REPLICA_MASK, Group, Need
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import END, Value
 from hpcflow.head import desk as told
 from hpcflow.head.core import Core
-from hpcflow.instance import journal, markers, messages, pacing
+from hpcflow.instance import journal, markers, messages
+from hpcflow.instance import timing as pacing
 from hpcflow.instance.logs import decode_prefix, encode_lines
-from hpcflow.instance.messages import Label
-from hpcflow.machine import Machine
+from hpcflow.instance.messages import ParcelName
 from hpcflow.site.model import Limits, Site, Timing
-from hpcflow.state.run import RunState
-from hpcflow.state.tasks import DONE
+from hpcflow.state.apply import apply
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import DONE
+from hpcflow.util.host import Machine
 
 GRACE = 8  # the longest that a marker stays unseen is less than this
 FAULTS = 4  # that may cost a task an attempt: within the budget for losses
@@ -112,7 +114,7 @@ class Runner:
     def life(self):
         world, idle = self.world, 0
         while self.heed() and not self.leaving and idle < 30:
-            offers = [Label.parse(name) for name in world.parcels if "." not in name]
+            offers = [ParcelName.parse(name) for name in world.parcels if "." not in name]
             offers = [
                 label for label in offers if label.pool == self.job.brief.pool and label.epoch >= self.epoch
             ]
@@ -175,9 +177,9 @@ class Runner:
         while self.heed() and (lacking := [key for key in keys if key not in self.values]):
             seen = max((value.order for value in self.values.values()), default=0)
             if seen != told_seen and waited > 2 * GRACE:  # by now the head has answered, or is gone
-                self.write(markers.Blocked(task, lacking[:1], told_seen := seen, firm=False))
+                self.write(markers.Blocked(task, lacking[:1], told_seen := seen, indefinite=False))
             if self.leaving or waited > 2 * GRACE + 2:
-                self.write(markers.Blocked(task, lacking[:1], seen, firm=True))
+                self.write(markers.Blocked(task, lacking[:1], seen, indefinite=True))
                 self.write(markers.Parked(task))
                 self.running = None
                 return False
@@ -223,8 +225,8 @@ class World:
         self.stated = rng.random() < 0.5
         limits = Limits(submitted_jobs=self.limit, array_size=self.array_size) if self.stated else Limits()
         site = Site(backend="simulated", limits=limits, timing=Timing(grace=GRACE, poll=20))
-        self.settings = journal.Settings(site=site, slots=rng.choice([0, 0, 1, 3]), retries=1)
-        self.journal = encode_lines([journal.Began("", 0, self.settings), journal.Defined(top)])
+        self.settings = journal.RunSettings(site=site, slots=rng.choice([0, 0, 1, 3]), retries=1)
+        self.journal = encode_lines([journal.HeadStarted("", 0, self.settings), journal.Defined(top)])
         self.snapshot = (msgspec.json.encode(RunState()), 0)
         self.core, self.epoch, self.wake_at = None, 0, told.NEVER
         self.crash_rate = rng.choice([0, 0.01, 0.05])
@@ -256,7 +258,7 @@ class World:
 
     def replay(self, state, offset):
         for record in journal.RECORDS.decode_lines(self.journal[offset:]):
-            state.apply(record)
+            apply(state, record)
         return state
 
     def start_head(self):
@@ -285,7 +287,7 @@ class World:
                 data = runner.log[offset : runner.seen]
                 lines, length = decode_prefix(markers.MARKERS, data[: data.rfind(b"\n") + 1])
                 if lines:
-                    self.core.heard(journal.Heard(name, offset + length, lines))
+                    self.core.heard(journal.MarkersRead(name, offset + length, lines))
 
     def turn(self):
         self.wake_at = told.NEVER
@@ -369,7 +371,7 @@ class World:
             assert self.now < PATIENCE, "the run does not end"
             action()
         state = self.core.state
-        assert state.verdict() == "done", state.stopping or state.pasts
+        assert state.verdict() == "done", state.stopping or state.retry_states
         assert self.finished == self.tasks
         assert state.graph.counts[DONE] == len(self.tasks)
         assert not [job for job in self.jobs if job.listed] or self.unreliability

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcflow.units import format_time, parse_size, parse_time
+from hpcflow.util.units import format_time, parse_size, parse_time
 
 
 @pytest.mark.parametrize(

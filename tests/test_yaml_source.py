@@ -3,9 +3,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcflow import yaml_source
-from hpcflow.errors import InputError
-from hpcflow.yaml_source import parse_yaml, read_yaml
+from hpcflow.util.errors import InputError
+from hpcflow.yaml import source as yaml_source
+from hpcflow.yaml.source import parse_yaml, read_yaml
 
 TEXT = "name: café\nsteps:\n  - one\n  - {size: 2}\nflag: yes\n"
 

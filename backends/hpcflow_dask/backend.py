@@ -11,8 +11,8 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 
 from hpcflow.backend import Backend, JobArray, JobKey, Queue, Refused, SchedulerError
-from hpcflow.processes import is_alive, name_process, pid_of
-from hpcflow.site.model import Site
+from hpcflow.site.model import Capabilities, Site
+from hpcflow.util.processes import is_alive, name_process, pid_of
 from hpcflow_dask import survey
 from hpcflow_dask.mailbox import BEAT, Cancel, Charter, Finish, Mailbox, Order, Report, Start, job_ids, key_of
 
@@ -21,6 +21,8 @@ FAREWELL = 10  # seconds for a keeper without jobs to leave
 
 
 class DaskBackend(Backend):
+    capabilities = Capabilities(owns_cores=False)
+
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._folder = ""
@@ -124,10 +126,10 @@ class DaskBackend(Backend):
 
     def _bury(self, box: Mailbox, report: Report) -> None:
         if report.cleanup:
-            from hpcflow_slurm.process import run
+            from hpcflow.util.commands import run_command
 
             # A worker that this misses finds no keys, and ends as soon as it starts.
-            run(report.cleanup, self._own_environment(), self.site.timing.command)
+            run_command(report.cleanup, self._own_environment(), self.site.timing.command)
         box.remove()
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from distributed import Client, LocalCluster, Security
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.site.model import Site
+from hpcflow.util.errors import InputError, Problem
 from hpcflow_dask.environment import OF_A_HOST, setup_lines
 from hpcflow_dask.job import Job
 from hpcflow_dask.mailbox import Mailbox

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from hpcflow.backend import JOB_END
-from hpcflow.machine import GPU_VARIABLES
+from hpcflow.util.host import GPU_VARIABLES
 
 # These describe one host or one batch job.
 OF_A_HOST = (

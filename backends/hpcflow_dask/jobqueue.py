@@ -17,6 +17,7 @@ from typing import Any
 from distributed import Client
 
 from hpcflow.site.model import Site
+from hpcflow.util.commands import Reply, run_command
 from hpcflow_dask.clusters import Cluster, dashboard_options, make_keys, own_client
 from hpcflow_dask.environment import as_exports
 from hpcflow_dask.job import Job
@@ -31,7 +32,6 @@ from hpcflow_dask.worker_jobs import (
     prologue,
     scheduler_host,
 )
-from hpcflow_slurm.process import Reply, run
 
 BURST = 1.0  # seconds of submitting, after which the keeper sees to other things
 FIRST_PAUSE = 2.0
@@ -193,7 +193,7 @@ class JobQueue(Cluster):
         return listed.intersection(job_ids) if self._listing_works else None
 
     async def _run(self, argv: Sequence[str]) -> Reply:
-        return await asyncio.to_thread(run, argv, dict(os.environ), self.site.timing.command)
+        return await asyncio.to_thread(run_command, argv, dict(os.environ), self.site.timing.command)
 
 
 def _own_words(error: Exception) -> str:

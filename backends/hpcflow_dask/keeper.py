@@ -24,7 +24,7 @@ from msgspec.structs import replace
 
 from hpcflow.backend import JOB_END, JOB_ID, JOB_INDEX, NODE
 from hpcflow.instance.files import DISK_FULL
-from hpcflow.processes import is_alive
+from hpcflow.util.processes import is_alive
 from hpcflow_dask import task
 from hpcflow_dask.clusters import Cluster, Existing, Local
 from hpcflow_dask.job import Job
@@ -193,9 +193,9 @@ async def keep(box: Mailbox) -> None:
         logging.exception("the keeper of the Dask cluster has failed")
         status = 1
     if cleanup := keeper.cluster.cleanup():
-        from hpcflow_slurm.process import run
+        from hpcflow.util.commands import run_command
 
-        run(cleanup, os.environ, keeper.site.timing.command)
+        run_command(cleanup, os.environ, keeper.site.timing.command)
     box.remove()
     os._exit(status)  # closing Dask takes seconds, and nothing of it is worth saving
 

@@ -7,9 +7,9 @@ import sys
 
 import msgspec
 
-from hpcflow.errors import InputError
 from hpcflow.site.dask import Workers
 from hpcflow.site.model import Site
+from hpcflow.util.errors import InputError
 from hpcflow_dask.clusters import connect
 from hpcflow_dask.survey import Findings
 

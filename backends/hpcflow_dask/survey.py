@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from hpcflow.errors import HpcflowError, InputError, Problem
-from hpcflow.machine import this_machine
 from hpcflow.site.dask import Dask, Tls, Workers
-from hpcflow.site.model import Limits, Node, Queue, Site, Timing
+from hpcflow.site.model import Limits, NodeType, Partition, Site, Timing
+from hpcflow.util.errors import HpcflowError, InputError, Problem
+from hpcflow.util.host import this_machine
 
 USUAL = "dask"  # the usual kind of worker, as a partition
 OVERSIZE = "dask-oversize"
@@ -80,11 +80,11 @@ def survey(site: Site) -> Site:
             gpus=dask.gpus or machine.gpus,
         )
         # One job fills this machine. As on fork, a task that is too big for it runs alone.
-        partitions = {USUAL: _partition(size), OVERSIZE: Queue(max_nodes=1)}
+        partitions = {USUAL: _partition(size), OVERSIZE: Partition(max_nodes=1)}
         timing, limits = _LOCAL_TIMING, _LOCAL_LIMITS
         site = replace(site, limits=replace(site.limits, submitted_jobs=1))
     # The names of a Slurm site's queues mean nothing here, but its rules for tasks may use them.
-    profiles = {name: Queue() for name in (*site.partitions, *site.profiles) if name not in partitions}
+    profiles = {name: Partition() for name in (*site.partitions, *site.profiles) if name not in partitions}
     return replace(
         site,
         partition="",
@@ -155,14 +155,14 @@ def _with_absolute_paths(dask: Dask) -> Dask:
     return replace(dask, address=address, tls=tls)
 
 
-def _partition(kind: Workers) -> Queue:
+def _partition(kind: Workers) -> Partition:
     """Each runner fills one worker, for all of that worker's time."""
-    node = Node(cores=kind.cores, memory=kind.memory, gpus=kind.gpus)
+    node = NodeType(cores=kind.cores, memory=kind.memory, gpus=kind.gpus)
     time = kind.walltime
-    return Queue(nodes=(node,), whole_nodes=True, max_nodes=1, min_time=time, max_time=time)
+    return Partition(nodes=(node,), whole_nodes=True, max_nodes=1, min_time=time, max_time=time)
 
 
-def _existing_partitions(dask: Dask, sizes: list[Workers]) -> dict[str, Queue]:
+def _existing_partitions(dask: Dask, sizes: list[Workers]) -> dict[str, Partition]:
     """Runners have the smallest worker's size, so that every worker can hold one."""
     if dask.cores:
         sizes = [Workers(cores=dask.cores)]

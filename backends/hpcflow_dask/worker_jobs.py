@@ -18,9 +18,9 @@ from dask_jobqueue.core import JobQueueCluster
 from distributed.utils import get_ip_interface
 
 from hpcflow.backend import JOB_END
-from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.site.dask import Workers
 from hpcflow.site.model import Site
+from hpcflow.util.errors import InputError, Problem, did_you_mean
 from hpcflow_dask.clusters import NO_DASHBOARD, security_in
 from hpcflow_dask.environment import setup_lines
 from hpcflow_dask.mailbox import PREFIX, Mailbox

@@ -10,12 +10,12 @@ from collections.abc import Collection, Mapping
 from typing import NoReturn
 
 from hpcflow import backend
-from hpcflow.backend import BELL, JOB_ID, JOB_INDEX, JobArray, JobKey, Listed, Queue, Refused
-from hpcflow.processes import is_alive, name_process, pid_of, print_to
+from hpcflow.backend import JOB_ID, JOB_INDEX, WAKEUP_FDS, JobArray, JobKey, Listed, Queue, Refused
 from hpcflow.site.model import Site
+from hpcflow.util.processes import is_alive, name_process, pid_of, print_to
 
 
-class Backend(backend.Backend):
+class Backend(backend.LocalBackend):
     def __init__(self, site: Site) -> None:
         super().__init__(site)
         self._pipes: dict[int, int] = {}  # from each live runner, and to it
@@ -43,10 +43,10 @@ class Backend(backend.Backend):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid_of(job), signal.SIGTERM)
 
-    def bells(self) -> Collection[int]:
+    def wakeup_fds(self) -> Collection[int]:
         return list(self._pipes)
 
-    def answer_bell(self, bell: int) -> bool:
+    def read_wakeup(self, bell: int) -> bool:
         if os.read(bell, 4096):
             return True
         os.close(self._pipes.pop(bell))
@@ -54,7 +54,7 @@ class Backend(backend.Backend):
         os.waitpid(self._children.pop(bell), 0)  # a runner keeps its pipe open until it exits
         return False
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         for pipe in self._pipes.values():
             with contextlib.suppress(BlockingIOError, BrokenPipeError):
                 os.write(pipe, b"!")
@@ -97,7 +97,11 @@ class Backend(backend.Backend):
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             os.chdir(array.folder)
             print_to(f"{array.token}.out")
-            own = {JOB_INDEX: str(index), JOB_ID: name_process(os.getpid()), BELL: f"{bell[0]},{bell[1]}"}
+            own = {
+                JOB_INDEX: str(index),
+                JOB_ID: name_process(os.getpid()),
+                WAKEUP_FDS: f"{bell[0]},{bell[1]}",
+            }
             python, option, module, *arguments = array.command
             if (python, option) == (sys.executable, "-m") and array.env == os.environ:
                 # This process is already that Python, with its imports paid for.

@@ -10,12 +10,12 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from hpcflow.backend import Backend, JobArray, JobKey, Queue, Refused, SchedulerError
-from hpcflow.errors import InputError, Problem
-from hpcflow.site.model import Site
+from hpcflow.site.model import Capabilities, Site
+from hpcflow.util.commands import Reply, run_command
+from hpcflow.util.errors import InputError, Problem
 from hpcflow_slurm import replies
 from hpcflow_slurm.environment import environment_for, find_contact
 from hpcflow_slurm.job import Job, describe
-from hpcflow_slurm.process import Reply, run
 
 BRIEF = 20  # seconds for a question whose answer a run can do without
 PREVIEW_WIDTH = 96
@@ -23,6 +23,8 @@ LOG_TAIL = 1 << 16
 
 
 class SlurmBackend(Backend):
+    capabilities = Capabilities(mpi_launcher="srun")
+
     def submit(self, array: JobArray) -> list[str] | Refused:
         job = describe(self.site, array)
         if array.count > 1 and "array" not in job.options:
@@ -60,7 +62,9 @@ class SlurmBackend(Backend):
         if rest and self.site.contact.accounting:
             argv = ["sacct", "--noheader", "--parsable2", "--format=JobID,State", f"--jobs={','.join(rest)}"]
             argv += self._clusters({job.partition(";")[2] for job in jobs.values()})
-            reply = run(argv, environment_for(self.site, os.environ), min(self.site.timing.command, BRIEF))
+            reply = run_command(
+                argv, environment_for(self.site, os.environ), min(self.site.timing.command, BRIEF)
+            )
             killed.update(rest[job] for job in replies.out_of_memory(reply.out) if job in rest)
         return killed
 
@@ -70,7 +74,7 @@ class SlurmBackend(Backend):
         site = replace(self.site, contact=find_contact())
         env = environment_for(site, os.environ)
         argv = ["scontrol", "--oneliner", *(f"--clusters={name}" for name in _named_clusters(site)[:1])]
-        reply = run(argv, env, min(site.timing.command, BRIEF), answers.questions())
+        reply = run_command(argv, env, min(site.timing.command, BRIEF), answers.questions())
         # A command that was cut short may have listed only some of the nodes.
         self.site = survey.fill_in(site, reply.out if reply.status >= 0 else "", env)
         if site.slurm.interface == "pyslurm" and (obstacle := self._pyslurm_obstacle()):
@@ -90,14 +94,14 @@ class SlurmBackend(Backend):
     def _pyslurm_obstacle(self) -> str:
         """Why pyslurm cannot be used on the surveyed cluster, if it cannot."""
         argv = _through_pyslurm(["check", self.site.contact.version])
-        reply = run(argv, environment_for(self.site, os.environ), self.site.timing.command)
+        reply = run_command(argv, environment_for(self.site, os.environ), self.site.timing.command)
         return reply.words.splitlines()[-1] if reply.status else ""
 
     def _run(self, argv: list[str], env: Mapping[str, str] = os.environ, stdin: str = "") -> Reply:
         if self.site.slurm.interface == "pyslurm":
             argv = _through_pyslurm(argv)
         timeout = self.site.timing.command
-        return run(argv, environment_for(self.site, env), timeout, stdin, replies.RETRYING.encode())
+        return run_command(argv, environment_for(self.site, env), timeout, stdin, replies.RETRYING.encode())
 
     def _clusters(self, names: set[str]) -> list[str]:
         """The option that reaches these clusters, where the empty name is the site's own."""

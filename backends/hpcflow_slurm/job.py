@@ -7,10 +7,10 @@ import shlex
 from typing import NamedTuple
 
 from hpcflow.backend import JOB_END, JOB_ID, JOB_INDEX, NODE, JobArray
-from hpcflow.site.model import Queue, Renamed, Site
+from hpcflow.site.model import Partition, Renamed, Site
 from hpcflow.site.options import PLACEHOLDER
-from hpcflow.site.placement import settings
-from hpcflow.units import MIB
+from hpcflow.site.placement import partition_settings
+from hpcflow.util.units import MIB
 
 # Only a line of the site file itself counts: `module` and `conda` fail harmlessly within.
 _STOP_ON_FAILURE = (
@@ -25,7 +25,7 @@ class Job(NamedTuple):
 
 
 def describe(site: Site, array: JobArray) -> Job:
-    queue = settings(site, array.shape.partition, array.shape.profile)
+    queue = partition_settings(site, array.shape.partition, array.shape.profile)
     options = _adapt(_options(site, queue, array), queue, array)
     return Job(options, _script(site, queue, array, "array" in options))
 
@@ -35,7 +35,7 @@ def _minutes(array: JobArray) -> int:
     return min(minutes, max(int(array.shape.max_time // 60), 1)) if array.shape.max_time else minutes
 
 
-def _options(site: Site, queue: Queue, array: JobArray) -> dict[str, str | bool]:
+def _options(site: Site, queue: Partition, array: JobArray) -> dict[str, str | bool]:
     shape = array.shape
     # A slot for each core of a packed node, since MPI launchers count slots.
     slots = shape.cpus if shape.packs else math.ceil(shape.ranks / shape.nodes)
@@ -78,7 +78,7 @@ def _log_pattern(array: JobArray) -> str:
     return stem.replace("%", "%%") + "_%a.out"
 
 
-def _adapt(options: dict[str, str | bool], queue: Queue, array: JobArray) -> dict[str, str | bool]:
+def _adapt(options: dict[str, str | bool], queue: Partition, array: JobArray) -> dict[str, str | bool]:
     """Add, rename and omit options as the site file says."""
     shape = array.shape
     megabytes = math.ceil(shape.memory / MIB)
@@ -125,7 +125,7 @@ def _adapt(options: dict[str, str | bool], queue: Queue, array: JobArray) -> dic
     return options
 
 
-def _script(site: Site, queue: Queue, array: JobArray, is_array: bool) -> str:
+def _script(site: Site, queue: Partition, array: JobArray, is_array: bool) -> str:
     lines = [
         "#!/bin/bash",
         f"export {JOB_INDEX}=${{SLURM_ARRAY_TASK_ID:-0}} {NODE}=$SLURMD_NODENAME",

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from hpcflow.backend import JobKey, Listed, Queue, Refused
 from hpcflow.site.model import Contact
-from hpcflow_slurm.process import NOT_STARTED, Reply
+from hpcflow.util.commands import NOT_STARTED, Reply
 
 QUEUE_FORMAT = "%i|%T|%r|%j"  # the name is last, since it may hold anything
 RETRYING = "and retrying"  # sbatch would go on for two minutes

@@ -11,9 +11,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from hpcflow.site.model import Limits, Node, Queue, Site
-from hpcflow.site.placement import least, overlay, settings
-from hpcflow.units import MIB, parse_time
+from hpcflow.site.model import Limits, NodeType, Partition, Site
+from hpcflow.site.placement import least, overlay, partition_settings
+from hpcflow.util.units import MIB, parse_time
 from hpcflow_slurm.answers import Answers, Record, number
 
 
@@ -50,24 +50,24 @@ def _limits(answers: Answers, site: Site) -> Limits:
     return limits
 
 
-def _partitions(answers: Answers, site: Site) -> dict[str, Queue]:
+def _partitions(answers: Answers, site: Site) -> dict[str, Partition]:
     partitions = {}
     for name in dict.fromkeys([*site.partitions, *sorted(answers.partitions, key=partial(_rank, answers))]):
-        found = _queue(answers, settings(site, name))
+        found = _queue(answers, partition_settings(site, name))
         if name not in site.partitions and (site.partitions or not _is_open(answers, name, site)):
             found = replace(found, automatic=False)
-        partitions[name] = overlay(found, site.partitions.get(name, Queue()))
+        partitions[name] = overlay(found, site.partitions.get(name, Partition()))
     return partitions
 
 
-def _profiles(answers: Answers, site: Site) -> dict[str, Queue]:
+def _profiles(answers: Answers, site: Site) -> dict[str, Partition]:
     """A profile's constraint, GPU type and QoS can give it other nodes and times than its partition's."""
     profiles = dict(site.profiles)
     for name, profile in site.profiles.items():
         if profile.partition:
-            found = _queue(answers, settings(site, profile.partition, name))
-            stated = site.partitions.get(profile.partition, Queue())
-            own = Queue(
+            found = _queue(answers, partition_settings(site, profile.partition, name))
+            stated = site.partitions.get(profile.partition, Partition())
+            own = Partition(
                 nodes=() if stated.nodes else found.nodes,
                 max_time=0 if stated.max_time and not profile.qos else found.max_time,
             )
@@ -75,15 +75,15 @@ def _profiles(answers: Answers, site: Site) -> dict[str, Queue]:
     return profiles
 
 
-def _queue(answers: Answers, stated: Queue) -> Queue:
+def _queue(answers: Answers, stated: Partition) -> Partition:
     """What the cluster says of a partition, for the nodes and the QoS that the stated settings choose."""
     partition = answers.partitions.get(stated.partition)
     if partition is None:
-        return Queue()
+        return Partition()
     whole = "linear" in answers.config.get("SelectType", "") or partition.get("OverSubscribe") == "EXCLUSIVE"
     whole = whole if stated.whole_nodes is None else stated.whole_nodes
     records = [node for node in answers.nodes.get(stated.partition, ()) if _is_chosen(node, stated)]
-    queue = Queue(
+    queue = Partition(
         nodes=_kinds(_node(record, partition, whole) for record in records),
         whole_nodes=whole or None,
         default_time=_time(partition.get("DefaultTime", "")),
@@ -96,7 +96,7 @@ def _queue(answers: Answers, stated: Queue) -> Queue:
     return _with_memory(queue, answers, partition) if queue.nodes else queue
 
 
-def _within_policy(queue: Queue, answers: Answers, stated: Queue) -> Queue:
+def _within_policy(queue: Partition, answers: Answers, stated: Partition) -> Partition:
     partition = answers.partitions[stated.partition]
     allowed = partition.get("AllowQos", "ALL")
     choices = [stated.qos] if stated.qos else list(answers.qos) if allowed == "ALL" else allowed.split(",")
@@ -119,7 +119,7 @@ def _within_policy(queue: Queue, answers: Answers, stated: Queue) -> Queue:
     return queue
 
 
-def _with_memory(queue: Queue, answers: Answers, partition: Record) -> Queue:
+def _with_memory(queue: Partition, answers: Answers, partition: Record) -> Partition:
     usual = queue.nodes[0]
     if not usual.memory:
         return replace(queue, sbatch={"mem": False})  # Slurm would refuse any figure
@@ -145,7 +145,7 @@ def _gpus(node: Record) -> list[tuple[str, int]]:
     return [(kind, int(count)) for kind, count in entries]
 
 
-def _is_chosen(node: Record, stated: Queue) -> bool:
+def _is_chosen(node: Record, stated: Partition) -> bool:
     if stated.gpu_type and stated.gpu_type not in dict(_gpus(node)):
         return False
     # Only plain conjunctions are understood. Any other constraint leaves all nodes in.
@@ -153,7 +153,7 @@ def _is_chosen(node: Record, stated: Queue) -> bool:
     return set(wanted) <= set(node.get("AvailableFeatures", "").split(","))
 
 
-def _node(record: Record, partition: Record, whole: bool) -> Node:
+def _node(record: Record, partition: Record, whole: bool) -> NodeType:
     cpus = number(record, "CPUEfctv") or number(record, "CPUTot")
     cpus = min(cpus, number(partition, "MaxCPUsPerNode") or cpus)
     cores = number(record, "Sockets") * number(record, "CoresPerSocket")
@@ -161,18 +161,18 @@ def _node(record: Record, partition: Record, whole: bool) -> Node:
         cpus //= number(record, "ThreadsPerCore") or 1  # a task for each core, not each hardware thread
     megabytes = number(record, "RealMemory") - number(record, "MemSpecLimit")
     megabytes = min(megabytes, number(partition, "MaxMemPerNode") or megabytes)
-    return Node(
+    return NodeType(
         cores=max(cpus, 1),
         memory=megabytes * MIB if megabytes > 1 else 0,  # 1 is Slurm's figure where none was configured
         gpus=sum(count for _, count in _gpus(record)),
     )
 
 
-def _kinds(nodes: Iterable[Node]) -> tuple[Node, ...]:
+def _kinds(nodes: Iterable[NodeType]) -> tuple[NodeType, ...]:
     """The kinds of node, commonest first. Memory within a tenth of the smallest counts as the same."""
-    kinds: list[list[Node]] = []
+    kinds: list[list[NodeType]] = []
     for node in sorted(nodes, key=lambda node: (node.cores, node.gpus, node.memory)):
-        first = kinds[-1][0] if kinds else Node()
+        first = kinds[-1][0] if kinds else NodeType()
         if (node.cores, node.gpus) == (first.cores, first.gpus) and node.memory <= first.memory * 1.1:
             kinds[-1].append(node)
         else:

@@ -13,7 +13,8 @@ import msgspec
 
 from hpcflow import backend
 from hpcflow.backend import Listed, Queue
-from hpcflow.instance import markers, messages, pacing
+from hpcflow.instance import markers, messages
+from hpcflow.instance import timing as timing
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.logs import LogWriter, read_whole_lines
 from hpcflow.runner.claims import Claims
@@ -45,7 +46,7 @@ class Backend(backend.Backend):
 def runner(layout, token, index, brief, left):
     """Yields the seconds that it waits. It paces its file operations as the real runner does."""
     name, job = f"{token}.{index}.0", f"{token}_{index}"
-    allowance = pacing.Allowance(pacing.runner_rate(brief.pace))
+    allowance = timing.Allowance(timing.runner_rate(brief.pace))
     yield index / 100  # a scheduler starts about this many jobs a second
     os.close(os.open(f"{layout.inboxes}/{name}", os.O_CREAT))
     log, claims = LogWriter(f"{layout.runners}/{name}"), Claims(layout, brief.pool, name, brief.epoch)
@@ -62,12 +63,12 @@ def work(layout, name, log, claims, allowance):
     now = time.monotonic
     news_at = now()
     while True:
-        allowance.spend(2 * pacing.READ, now())
+        allowance.spend(2 * timing.READ, now())
         inbox = messages.MESSAGES.decode_lines(read_whole_lines(f"{layout.inboxes}/{name}", 0))
         if any(isinstance(message, messages.Leave | messages.Stop) for message in inbox):
             break
         for label in claims.on_offer():
-            allowance.spend(1 + pacing.READ, now())
+            allowance.spend(1 + timing.READ, now())
             if data := claims.claim(label):
                 log.append([markers.Claimed(str(label))])
                 items = messages.PARCELS.decode(data).items
@@ -81,13 +82,13 @@ def work(layout, name, log, claims, allowance):
                 news_at = now()
                 break
         else:
-            yield max(pacing.pause_after(now() - news_at), allowance.free_at - now())
+            yield max(timing.pause_after(now() - news_at), allowance.free_at - now())
 
 
 def main(root, token, count):
     layout, numbers = Layout(root), itertools.count()
     with open(f"{layout.jobs}/{token}.json", "rb") as file:
-        brief = msgspec.json.decode(file.read(), type=messages.Brief)
+        brief = msgspec.json.decode(file.read(), type=messages.RunnerConfig)
     with LEFT.open("a") as left:
         due = [(0, next(numbers), runner(layout, token, index, brief, left)) for index in range(int(count))]
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -40,3 +40,12 @@ __all__ = [
     "var",
     "workflow",
 ]
+
+# The functions that tasks call, by the names that instances store. Never change a key.
+ENTRIES = {
+    "evaluate": "hpcflow.branching.evaluator:evaluate",
+    "call": "hpcflow.branching.entries:call",
+    "generate": "hpcflow.branching.entries:generate",
+    "gather": "hpcflow.branching.entries:gather",
+    "fail": "hpcflow.branching.entries:fail",
+}

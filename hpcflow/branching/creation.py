@@ -15,9 +15,9 @@ from hpcflow.branching.scopes import Stopped, Viewpoint
 from hpcflow.branching.targets import known_function
 from hpcflow.branching.terms import Template, Term, template
 from hpcflow.branching.workflows import node_of
-from hpcflow.errors import InputError
 from hpcflow.graph.model import Group
-from hpcflow.usercode.fingerprints import fingerprint
+from hpcflow.pytask.fingerprints import fingerprint
+from hpcflow.util.errors import InputError
 
 
 class Creator:

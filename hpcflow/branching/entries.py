@@ -19,12 +19,13 @@ from hpcflow.branching.references import brief, follow
 from hpcflow.branching.seeds import Seed, checked_name, clashes, sealed
 from hpcflow.branching.targets import check_role, find_target
 from hpcflow.branching.workflows import is_workflow, not_a_workflow
-from hpcflow.errors import InputError, did_you_mean
-from hpcflow.graph.context import Context, Outcome
+from hpcflow.graph.context import Context
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import Value
-from hpcflow.usercode.guard import guarded
-from hpcflow.usercode.importing import open_code
-from hpcflow.usercode.values import Unsendable, pack, unpack
+from hpcflow.pytask.guard import guarded
+from hpcflow.pytask.importing import open_code
+from hpcflow.pytask.pickling import Unsendable, pack, unpack
+from hpcflow.util.errors import InputError, did_you_mean
 
 MAX_YIELDS = 1_000_000
 _decode_call = json.Decoder(Call).decode

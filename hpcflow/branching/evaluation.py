@@ -23,9 +23,9 @@ from hpcflow.branching.seeds import Seed
 from hpcflow.branching.structure import Branch
 from hpcflow.branching.terms import Term
 from hpcflow.branching.workflows import subworkflow_of
-from hpcflow.errors import HpcflowError, InputError, Problem
 from hpcflow.graph.model import Group
-from hpcflow.usercode.values import unpack
+from hpcflow.pytask.pickling import unpack
+from hpcflow.util.errors import HpcflowError, InputError, Problem
 
 MAX_DEPTH = 1000
 _BATCH = 500

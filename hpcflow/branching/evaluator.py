@@ -10,9 +10,9 @@ from hpcflow.branching.evaluation import Evaluation
 from hpcflow.branching.payloads import RESULTS
 from hpcflow.graph.context import Context
 from hpcflow.graph.values import Value
-from hpcflow.usercode.importing import open_code
-from hpcflow.usercode.launch_folder import working_in
-from hpcflow.usercode.values import unpack
+from hpcflow.pytask.importing import open_code
+from hpcflow.pytask.launch_folder import working_in
+from hpcflow.pytask.pickling import unpack
 
 
 def evaluate(ctx: Context) -> None:

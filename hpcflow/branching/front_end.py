@@ -17,14 +17,14 @@ from hpcflow.branching.plans import plan_of
 from hpcflow.branching.seeds import Seed, sealed
 from hpcflow.branching.survey import Survey
 from hpcflow.branching.workflows import structure_of
-from hpcflow.errors import InputError, Problem
-from hpcflow.graph.front_end import Conclusion, Progress, Request
+from hpcflow.graph.front_end import Conclusion, Request, RunProgress
 from hpcflow.graph.model import NULL, Group
 from hpcflow.graph.values import Value
-from hpcflow.usercode.fingerprints import fingerprint_plain
-from hpcflow.usercode.importing import import_script
-from hpcflow.usercode.launch_folder import working_in
-from hpcflow.usercode.values import Unsendable, pack
+from hpcflow.pytask.fingerprints import fingerprint_plain
+from hpcflow.pytask.importing import import_script
+from hpcflow.pytask.launch_folder import working_in
+from hpcflow.pytask.pickling import Unsendable, pack
+from hpcflow.util.errors import InputError, Problem
 
 _MAX_RESULTS = 40
 
@@ -99,17 +99,17 @@ def load(request: Request) -> BranchingWorkflow:
         return BranchingWorkflow(request)
 
 
-def observe(root: str, progress: Progress) -> None:
+def observe(root: str, progress: RunProgress) -> None:
     """There is nothing to keep up to date."""
 
 
-def result_names(progress: Progress) -> list[str]:
+def result_names(progress: RunProgress) -> list[str]:
     """The tasks whose outputs are the run's results."""
     listed = progress.value((payloads.EVALUATOR, payloads.RESULTS))
     return json.decode(listed.json, type=list[str]) if isinstance(listed, Value) else []
 
 
-def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
+def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
     lines = [
         f"{name} = {json.format(bytes(value.json).decode(), indent=0)}"
         for name in result_names(progress)

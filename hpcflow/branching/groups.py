@@ -10,10 +10,11 @@ from msgspec import Raw, Struct, json
 from hpcflow.branching import payloads
 from hpcflow.branching.scopes import Gate
 from hpcflow.branching.terms import Template, Term, flatten
-from hpcflow.errors import Problem
 from hpcflow.graph.model import Group, Need
 from hpcflow.graph.resources import Resources
-from hpcflow.usercode.fingerprints import digest, fingerprint_plain
+from hpcflow.instance.migration import FINGERPRINTED_ENTRIES
+from hpcflow.pytask.fingerprints import digest, fingerprint_plain
+from hpcflow.util.errors import Problem
 
 BESIDE_THE_HEAD = Resources(local=True, retries=0)
 _ORDINARY = Resources()
@@ -59,7 +60,9 @@ def call_group(
     )
     inputs = sorted((key, term.digest) for key, term in arguments.items())
     group = _group(slot, entry, call, (operand.task for operand in operands if operand.task))
-    group.fingerprint = fingerprint_plain((entry, function.digest, inputs, choice and choice.digest, results))
+    group.fingerprint = fingerprint_plain(
+        (FINGERPRINTED_ENTRIES[entry], function.digest, inputs, choice and choice.digest, results)
+    )
     group.kind = function.label
     group.resources = resources or _ORDINARY
     return group
@@ -67,7 +70,7 @@ def call_group(
 
 def gather_group(slot: Slot, prefix: str, patterns: tuple[str, ...], tasks: Sequence[str]) -> Group:
     group = _group(slot, payloads.GATHER, payloads.Gathering(prefix, patterns), tasks)
-    group.fingerprint = fingerprint_plain((payloads.GATHER, tasks))
+    group.fingerprint = fingerprint_plain((FINGERPRINTED_ENTRIES[payloads.GATHER], tasks))
     group.kind = "gather"
     return group
 

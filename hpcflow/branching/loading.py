@@ -17,8 +17,8 @@ from hpcflow.branching.roots import Runner
 from hpcflow.branching.seeds import Seed, clashes
 from hpcflow.branching.targets import TASKS
 from hpcflow.branching.workflows import arguments_of, known_variables, structure_of, supplied
-from hpcflow.errors import InputError, Problem, did_you_mean
-from hpcflow.usercode.sources import Sources, read_sources
+from hpcflow.pytask.sources import Sources, read_sources
+from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TypeVar
 
-from hpcflow.errors import HpcflowError, InputError, Problem
 from hpcflow.instance.files import DISK_FULL
-from hpcflow.usercode.importing import active_code
+from hpcflow.pytask.importing import active_code
+from hpcflow.util.errors import HpcflowError, InputError, Problem
 
 T = TypeVar("T")
 _HERE = os.path.dirname(__file__)

@@ -13,11 +13,11 @@ YIELDED = "yielded"  # of a generator: its seeds
 RESULTS = "results"  # of the evaluator: `json` lists the tasks whose outputs are the run's results
 
 EVALUATOR = "(workflow)"
-EVALUATE = "hpcflow.branching.evaluator:evaluate"
-CALL = "hpcflow.branching.entries:call"
-GENERATE = "hpcflow.branching.entries:generate"
-GATHER = "hpcflow.branching.entries:gather"
-FAIL = "hpcflow.branching.entries:fail"
+EVALUATE = "branching.evaluate"
+CALL = "branching.call"
+GENERATE = "branching.generate"
+GATHER = "branching.gather"
+FAIL = "branching.fail"
 
 
 class Operand(Struct, omit_defaults=True, gc=False):

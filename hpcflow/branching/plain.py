@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from hpcflow.usercode.values import ATOMS, Unsendable
+from hpcflow.pytask.pickling import ATOMS, Unsendable
 
 _DICTS = (dict, defaultdict, Counter)
 _KEY_WORDS = {True: "true", False: "false", None: "null"}

@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 
 from hpcflow.branching.mistakes import Mistake, caller
 from hpcflow.branching.plain import Recipe
-from hpcflow.usercode.values import Pending
+from hpcflow.pytask.pickling import Pending
 
 Step = tuple[Literal["attribute", "item", "call"], Any]
 

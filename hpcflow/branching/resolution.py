@@ -18,7 +18,7 @@ from hpcflow.branching.references import Reference, Step, steps_text
 from hpcflow.branching.scopes import Fan, Place, Scope, Viewpoint, Visit
 from hpcflow.branching.terms import Template, Term, template
 from hpcflow.branching.workflows import arguments_of, is_workflow
-from hpcflow.errors import did_you_mean
+from hpcflow.util.errors import did_you_mean
 
 
 def phi_argument(given: object) -> object:

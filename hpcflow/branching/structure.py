@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hpcflow.branching.members import ENTRY, Attribute, Member, Variable
-from hpcflow.errors import Problem, did_you_mean
+from hpcflow.util.errors import Problem, did_you_mean
 
 MAX_VISITS = 1_000_000
 MAX_ENDLESS_VISITS = 1_000

@@ -15,7 +15,7 @@ from hpcflow.branching.structure import Structure
 from hpcflow.branching.targets import check_role, known_function
 from hpcflow.branching.terms import template
 from hpcflow.branching.workflows import arguments_of, node_of, structure_of, subworkflow_of
-from hpcflow.errors import InputError, Problem, did_you_mean
+from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 _MAX_CLASSES = 2000  # a function that makes classes could go on for ever
 _TAKES_ANY_KEYWORD = 0x08  # inspect.CO_VARKEYWORDS, which is slow to import

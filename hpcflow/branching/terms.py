@@ -10,8 +10,8 @@ from hpcflow.branching.payloads import Operand
 from hpcflow.branching.plain import plain
 from hpcflow.branching.references import Reference, brief, holes
 from hpcflow.graph.values import Value
-from hpcflow.usercode.fingerprints import fingerprint, fingerprint_plain
-from hpcflow.usercode.values import Unsendable, pack
+from hpcflow.pytask.fingerprints import fingerprint, fingerprint_plain
+from hpcflow.pytask.pickling import Unsendable, pack
 
 _TEXT_LIMIT = 200
 

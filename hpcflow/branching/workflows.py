@@ -11,7 +11,7 @@ from hpcflow.branching.mistakes import Invalid, Mistake, caller, users
 from hpcflow.branching.nodes import Node
 from hpcflow.branching.references import Phi, brief, holes
 from hpcflow.branching.structure import Structure
-from hpcflow.errors import Problem, did_you_mean
+from hpcflow.util.errors import Problem, did_you_mean
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform

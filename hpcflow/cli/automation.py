@@ -13,7 +13,7 @@ from hpcflow.steps.step import Step
 if TYPE_CHECKING:  # every worker imports this module with the script, and needs none of these
     import click
 
-    from hpcflow.run.options import RunOptions
+    from hpcflow.control.options import RunOptions
     from hpcflow.steps.fields import Input
 
 
@@ -51,7 +51,7 @@ def _commands(step: type[Step], script: str) -> click.Group:
     fields = list(fields_of(step).inputs.values())
 
     def run(options: RunOptions, settings: dict[str, str], **given: str | None) -> int:
-        from hpcflow.run.start import submit
+        from hpcflow.control.start import submit
 
         texts = {field.attribute: given[f"input_{number}"] for number, field in enumerate(fields)}
         settings = {CONFIG_PREFIX + name if name in texts else name: text for name, text in settings.items()}

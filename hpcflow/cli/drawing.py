@@ -8,9 +8,9 @@ import click
 
 from hpcflow.cli.looking import is_instance, open_run
 from hpcflow.cli.options import instance_argument, workflow_options
-from hpcflow.errors import InputError, Problem
 from hpcflow.graph.front_end import Request, open_front_end
 from hpcflow.instance.files import write_whole
+from hpcflow.util.errors import InputError, Problem
 from hpcflow.views.console import say, show, shown_path
 
 STANDARD_OUTPUT = "-"
@@ -48,7 +48,7 @@ def _deliver(text: str, output: str) -> None:
 @workflow_options
 def graph(request: Request, output: str) -> None:
     """Draw a workflow before it runs, or a run with its states."""
-    from hpcflow.run.workflows import front_end_for
+    from hpcflow.control.workflows import front_end_for
     from hpcflow.views.pages.diagrams import diagram_of_run, diagram_of_workflow
     from hpcflow.views.pages.graph import render_graph
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from hpcflow.errors import HpcflowError, InputError, did_you_mean
+from hpcflow.util.errors import HpcflowError, InputError, did_you_mean
 from hpcflow.views.console import say
 
 MODULES = {

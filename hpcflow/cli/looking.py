@@ -13,10 +13,10 @@ import click
 import msgspec
 
 from hpcflow.cli.options import instance_argument
-from hpcflow.errors import HpcflowError, did_you_mean
 from hpcflow.graph.model import TaskState
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import find_instance
+from hpcflow.util.errors import HpcflowError, did_you_mean
 from hpcflow.views.console import show
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
+from hpcflow.control.options import RunOptions
 from hpcflow.graph.front_end import Request
-from hpcflow.run.options import RunOptions
 
 Command = Callable[..., Any]
 _FILES: dict[str, Any] = {"multiple": True, "metavar": "FILE"}

@@ -7,9 +7,9 @@ import functools
 import click
 
 from hpcflow.cli.options import instance_argument, run_options, workflow_options
+from hpcflow.control.options import RunOptions
+from hpcflow.control.workflows import front_end_for
 from hpcflow.graph.front_end import Request
-from hpcflow.run.options import RunOptions
-from hpcflow.run.workflows import front_end_for
 
 _workflow = click.argument("workflow", type=click.Path())
 
@@ -20,7 +20,7 @@ _workflow = click.argument("workflow", type=click.Path())
 @workflow_options
 def submit(request: Request, options: RunOptions) -> int:
     """Run a workflow: a FlowIR package, a YAML file or a Python file."""
-    from hpcflow.run import start
+    from hpcflow.control import start
 
     return start.submit(front_end_for(request), request, options)
 
@@ -55,8 +55,8 @@ def resume(
     options: RunOptions,
 ) -> int:
     """Continue a run. Finished tasks stay finished."""
+    from hpcflow.control import resume
     from hpcflow.instance.manifest import find_instance
-    from hpcflow.run import resume
 
     if not update and request != Request(source="", cwd=request.cwd):
         raise click.UsageError("Changing the workflow's inputs or variables needs --update.")
@@ -68,8 +68,8 @@ def resume(
 @instance_argument
 def wait(instance: str | None) -> int:
     """Wait until a run ends, and print its results."""
+    from hpcflow.control import control
     from hpcflow.instance.manifest import find_instance
-    from hpcflow.run import control
 
     return control.wait(find_instance(instance))
 
@@ -78,8 +78,8 @@ def wait(instance: str | None) -> int:
 @instance_argument
 def cancel(instance: str | None) -> None:
     """End a run and its jobs. It can be resumed later."""
+    from hpcflow.control import control
     from hpcflow.instance.manifest import find_instance
-    from hpcflow.run import control
 
     control.cancel(find_instance(instance))
 
@@ -89,7 +89,7 @@ def cancel(instance: str | None) -> None:
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 def clean(instance: str | None, dry_run: bool) -> None:
     """Remove earlier attempts, spent checkpoints and job logs. Results stay, and so does `resume`."""
+    from hpcflow.control import cleaning
     from hpcflow.instance.manifest import find_instance
-    from hpcflow.run import cleaning
 
     cleaning.clean(find_instance(instance), dry_run)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import click
 
+from hpcflow.site.loading import choose_site
+
 
 @click.group(epilog="Example: hpcflow site init && hpcflow site list")
 def site() -> None:
@@ -17,7 +19,7 @@ def site() -> None:
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 def init(name: str, output: str, account: str, force: bool) -> None:
     """Ask Slurm about this cluster, and write a site file into your config folder."""
-    from hpcflow.run import sites
+    from hpcflow.cli import site_files as sites
 
     sites.init(name, output, account, force)
 
@@ -25,7 +27,7 @@ def init(name: str, output: str, account: str, force: bool) -> None:
 @site.command("list", epilog="Example: hpcflow site list")
 def list_sites() -> None:
     """List the sites that --site can name."""
-    from hpcflow.run import sites
+    from hpcflow.cli import site_files as sites
 
     sites.list_sites()
 
@@ -36,7 +38,7 @@ def list_sites() -> None:
 @click.option("--ask", is_flag=True, help="Add what the cluster says, as a run would.")
 def show(name: str, option: str, ask: bool) -> None:
     """Check a site file, and print it merged with those that it extends."""
-    from hpcflow.run import sites
+    from hpcflow.cli import site_files as sites
 
     sites.show_site(name or option, ask)
 
@@ -56,7 +58,6 @@ def show(name: str, option: str, ask: bool) -> None:
 @click.option("--mpi", is_flag=True, help="Also try the MPI launcher, in a second job of two nodes.")
 def doctor(name: str, backend: str, profile: str, wait: float, mpi: bool) -> int:
     """Prove a site with one short job, run from the current folder."""
-    from hpcflow.run.doctor import examine
-    from hpcflow.site.loading import choose_site
+    from hpcflow.cli.doctor import examine
 
     return examine(choose_site(name, backend), profile, 60 * wait, mpi)

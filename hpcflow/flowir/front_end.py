@@ -13,7 +13,7 @@ from hpcflow.flowir.groups import Order
 from hpcflow.flowir.mentions import planned_arguments
 from hpcflow.flowir.recipe import counters_of
 from hpcflow.flowir.summary import read_summary, take_notes
-from hpcflow.graph.front_end import Conclusion, Progress, Request
+from hpcflow.graph.front_end import Conclusion, Request, RunProgress
 from hpcflow.graph.model import Group
 
 if TYPE_CHECKING:
@@ -28,13 +28,13 @@ def load(request: Request) -> Package:
     return Package(request)
 
 
-def observe(root: str, progress: Progress) -> None:
+def observe(root: str, progress: RunProgress) -> None:
     summary = read_summary(root)
     results.write_outputs(root, results.made_outputs(root, summary, progress))
     results.write_status(root, summary, progress, None)
 
 
-def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
+def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
     summary = read_summary(root)
     made = results.made_outputs(root, summary, progress)
     error = ""

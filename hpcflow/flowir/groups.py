@@ -14,7 +14,6 @@ from hpcflow.graph.context import STDOUT, Context
 from hpcflow.graph.model import Group, Need
 from hpcflow.graph.resources import Resources
 
-RUNNING = "hpcflow.flowir.running"
 LOOP_LENGTH = "iterations"  # the output of a loop's driver
 CONDITION = "condition"  # the output of the task that decides whether a loop goes on
 Reaction = Literal["stop", "continue", "contain"]
@@ -65,11 +64,11 @@ def encoded(payload: object) -> Raw:
     return Raw(msgspec.json.encode(payload))
 
 
-def driver(own: Address, function: str, payload: object, place: Place) -> Group:
+def driver(own: Address, entry: str, payload: object, place: Place) -> Group:
     """A task that is machinery: it runs beside the head, and is not listed."""
     return Group(
         name=place.names + own.name,
-        entry=f"{RUNNING}.{function}",
+        entry=entry,
         payload=encoded(payload),
         folder=place.folders + own.folder,
         resources=Resources(local=True),
@@ -109,7 +108,7 @@ def groups_of(prototype: Prototype, iteration: int | None, place: Place) -> list
     # The listed task of an observer is its last run. The driver makes those before it.
     own = Address(f"{own.name}@repeat", f"{own.folder}@repeat")
     ended = needs_of([reference for reference in references if not reference.watched], iteration, place)
-    watcher = driver(own, "observer:repeat", Watch(own, prototype, iteration), place)
+    watcher = driver(own, "flowir.observer", Watch(own, prototype, iteration), place)
     watcher = beside(prototype.group, watcher, (replace(need, each=False) for need in ended), place)
     group.needs += (Need(watcher.name, control=True, tolerant=True),)
     group.shares_folder = True
@@ -156,6 +155,6 @@ def loop_driver(name: str, body: list[Prototype], place: Place) -> Group:
     deciding = next(each.recipe for each in body if each.recipe.condition)
     model = next((each.group for each in body if each.group.scope), body[0].group)
     first_answer = Need(place.names + deciding.address(0).name, output=CONDITION)
-    group = beside(model, driver(own, "loop:iterate", Loop(own, body), place), [first_answer], place)
+    group = beside(model, driver(own, "flowir.loop", Loop(own, body), place), [first_answer], place)
     group.fingerprint = "".join(each.group.fingerprint for each in body)
     return group

@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from hpcflow.flowir.summary import STAGE_WATCH, KeyOutput, Summary, loop_lengths
-from hpcflow.graph.front_end import Progress
+from hpcflow.graph.front_end import RunProgress
 from hpcflow.graph.model import TaskState
 from hpcflow.graph.values import END, Value
 from hpcflow.instance.files import write_whole
@@ -17,7 +17,7 @@ from hpcflow.instance.files import write_whole
 MOST_SHOWN = 200  # bytes of a key-output that are printed
 
 
-def made_outputs(root: str, summary: Summary, progress: Progress | None) -> list[tuple[KeyOutput, str]]:
+def made_outputs(root: str, summary: Summary, progress: RunProgress | None) -> list[tuple[KeyOutput, str]]:
     """The key-outputs that exist, with their paths in the instance. Half-written ones are left out."""
     lengths, made = loop_lengths(root), []
     for output in summary.outputs:
@@ -70,7 +70,7 @@ def _update(path: str, content: bytes) -> None:
     write_whole(path, [content])
 
 
-def write_status(root: str, summary: Summary, progress: Progress, failure: str | None) -> None:
+def write_status(root: str, summary: Summary, progress: RunProgress, failure: str | None) -> None:
     """`failure` is None while the run goes on, and empty if it has succeeded."""
     tasks, ended = [0] * len(summary.stage_weights), [0] * len(summary.stage_weights)
     for group in progress.specs():
@@ -107,14 +107,14 @@ def _time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds)) + f".{int(seconds % 1 * 1e6):06}"
 
 
-def why_it_failed(progress: Progress) -> str:
+def why_it_failed(progress: RunProgress) -> str:
     for group in progress.specs():
         if (replica := progress.states_of(group.name).find(TaskState.FAILED)) >= 0:
             return f"{group.task_name(replica)} failed"
     return "the run was stopped"
 
 
-def has_a_result(summary: Summary, progress: Progress) -> bool:
+def has_a_result(summary: Summary, progress: RunProgress) -> bool:
     """ST4SD's rule: a component of the last stage that has no consumers must have finished."""
     stopped_by_hook = progress.value((STAGE_WATCH.name, f"stage{len(summary.stage_weights) - 1}"))
     return isinstance(stopped_by_hook, Value) or any(

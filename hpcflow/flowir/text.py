@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from hpcflow.errors import HpcflowError
+from hpcflow.util.errors import HpcflowError
 
 REPLICA = "replica"
 ITERATION = "loopIteration"

@@ -2,44 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, Literal, Protocol
-
-from msgspec import Struct
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 from hpcflow.graph.model import Group
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Delivered, Key, Value
 
 STDOUT = "out.stdout"
 STDERR = "out.stderr"
-
-Reason = Literal[
-    "ok",
-    "error",  # a non-zero exit code, or an exception
-    "killed",  # SIGKILL
-    "interrupted",  # SIGINT or SIGTERM
-    "signal",  # any other signal
-    "time",  # its time limit, or SIGXCPU
-    "memory",  # out of memory
-    "setup",  # it could not be started
-    "input",  # a producer's file has gone
-    "disk",  # the disk or the quota is full
-    "lost",  # its job ended under it
-    "cancelled",
-]
-
-
-class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
-    """How an attempt ended."""
-
-    reason: Reason = "ok"
-    exit_code: int | None = None  # 128 + n after signal n
-    error: str = ""  # for the user: the cause, or a traceback of their own frames
-    # A rule of the workflow, which comes before the engine's retries: "skip" prunes the task and
-    # its consumers, "restart" runs it again in the same folder, "fail" forbids a retry.
-    then: Literal["", "skip", "restart", "fail"] = ""
-    lacking: tuple[str, ...] = ()  # with "input": the tasks whose files have gone, and which must run again
 
 
 class Context(Protocol):
@@ -114,3 +86,6 @@ class Context(Protocol):
 
     def tolerate(self, names: Iterable[str]) -> None:
         """Accept that these groups failed: the run can succeed, and `resume` leaves them be."""
+
+
+Entry = Callable[[Context], Outcome | None]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, cast
 
 from msgspec import Struct
 
+from hpcflow.graph.context import Entry
 from hpcflow.graph.model import Group
 from hpcflow.graph.values import Delivered, Key
 
@@ -52,7 +54,7 @@ class Workflow(Protocol):
         """Copy into the instance all that the run needs, and return the groups that it starts with."""
 
 
-class Progress(Protocol):
+class RunProgress(Protocol):
     """A run's state, read-only."""
 
     def specs(self) -> Iterator[Group]:
@@ -77,10 +79,10 @@ class FrontEnd(Protocol):
     def load(self, request: Request) -> Workflow:
         """Raise InputError, with every problem at once, if the workflow is not valid."""
 
-    def observe(self, root: str, progress: Progress) -> None:
+    def observe(self, root: str, progress: RunProgress) -> None:
         """Called every few seconds while tasks end, in the head's process. Must be quick."""
 
-    def conclude(self, root: str, progress: Progress, succeeded: bool) -> Conclusion:
+    def conclude(self, root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
         """Called once no task is left to run."""
 
     def describe(self, root: str, group: Group, replica: int) -> Mapping[str, str]:
@@ -89,3 +91,14 @@ class FrontEnd(Protocol):
 
 def open_front_end(name: str) -> FrontEnd:
     return cast(FrontEnd, importlib.import_module(f"hpcflow.{name}.front_end"))
+
+
+@functools.cache
+def find_entry(name: str) -> Entry:
+    """The function for a group's `entry`, from the table `ENTRIES` in its front end's package.
+
+    Instances store the table's keys, so the functions are free to move.
+    """
+    front_end, _, key = name.partition(".")
+    module, _, function = importlib.import_module(f"hpcflow.{front_end}").ENTRIES[key].partition(":")
+    return cast(Entry, getattr(importlib.import_module(module), function))

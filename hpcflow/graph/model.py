@@ -55,7 +55,7 @@ class Group(Struct, omit_defaults=True, gc=False):
     """
 
     name: str  # unique in the run
-    entry: str  # "module:function"
+    entry: str  # "<front end>.<name>": see `hpcflow.graph.front_end.find_entry`
     payload: Raw = NULL  # JSON that only the front end understands
     folder: str = ""  # relative to the instance, and never inside another task's folder
     replicas: int | None = None  # if set, a replica's number follows `name` and `folder`
@@ -75,8 +75,13 @@ class Group(Struct, omit_defaults=True, gc=False):
     grows: bool = False  # may create groups
     shares_folder: bool = False  # earlier contents of the folder are never set aside
     relays: bool = False  # what `entry` prints also goes to the head's console
-    hidden: bool = False  # machinery: neither listed nor counted, unless it fails
+    hidden: bool = False  # an internal task: neither listed nor counted, unless it fails
     origin: str = ""  # "file:line" of its definition
+
+    @property
+    def front_end(self) -> str:
+        """The front end that made it, which need not be the run's: a step can call a FlowIR package."""
+        return self.entry.partition(".")[0]
 
     @property
     def count(self) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from hpcflow.units import parse_size, parse_time
+from hpcflow.util.units import parse_size, parse_time
 
 
 class Software(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Literal, TypeVar
 
 from msgspec import Raw, Struct
 
@@ -33,3 +34,29 @@ class Missing(Struct, tag="missing", gc=False):
 
 
 Delivered = Value | Missing
+
+Found = TypeVar("Found")
+
+
+def walk_promises(
+    keys: Iterable[Key], look_up: Callable[[Key], Found], known: Container[Key] = ()
+) -> Iterator[tuple[Key, Found]]:
+    """Yield each key with what `look_up` gives for it, and likewise all that those values hold promises of.
+
+    Each key comes once, after the keys inside its value. Those in `known` are passed over.
+    """
+    seen: set[Key] = set()
+    # A stack, not recursion: an output may be handed up through any number of parents.
+    stack: list[tuple[Key, Found | None]] = [(key, None) for key in reversed(list(keys))]
+    while stack:
+        key, outer = stack.pop()
+        if outer is not None:
+            yield key, outer
+        elif key not in seen and key not in known:
+            seen.add(key)
+            value = look_up(key)
+            if isinstance(value, Value) and value.needs:
+                stack.append((key, value))
+                stack += [(inner, None) for inner in value.needs]
+            else:
+                yield key, value

@@ -7,15 +7,15 @@ from collections import Counter
 from hpcflow.head.desk import Desk
 from hpcflow.head.pools import Pool, Pools
 from hpcflow.head.promises import Promises
-from hpcflow.instance import pacing
-from hpcflow.state.ledger import Job, job_name
+from hpcflow.instance import timing as pacing
+from hpcflow.state.run_state import JobState, job_name
 
 
 class Census:
     """One pool's jobs and runners, as counted for this review."""
 
     def __init__(self) -> None:
-        self.jobs: list[tuple[Job, int, float]] = []  # with their live runners and time limit
+        self.jobs: list[tuple[JobState, int, float]] = []  # with their live runners and time limit
         self.idle: list[str] = []
         self.busy = 0.0  # runners' worth of tasks that are running
         self.working = 0  # runners with a task that is running

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hpcflow.head.desk import Cancel, Desk, Tell, Withdraw
 from hpcflow.head.witness import Witness
 from hpcflow.instance.messages import Leave, Stop
-from hpcflow.units import NEVER
+from hpcflow.util.units import NEVER
 
 FIRST_POLL = 0.2
 COURTESY = 4.0  # for runners to leave by themselves, so that their jobs end as completed

@@ -13,10 +13,10 @@ from hpcflow.head.promises import Promises
 from hpcflow.head.supply import Supply
 from hpcflow.head.witness import Witness
 from hpcflow.instance import markers
-from hpcflow.instance.journal import Heard, Record, Withdrawn
+from hpcflow.instance.journal import MarkersRead, Record, Withdrawn
 from hpcflow.instance.messages import Adopted, Kill, Stop
-from hpcflow.state.tasks import READY
-from hpcflow.units import NEVER
+from hpcflow.state.task_graph import READY
+from hpcflow.util.units import NEVER
 
 
 class Core:
@@ -36,10 +36,10 @@ class Core:
     def _adopt(self) -> None:
         """Pick up where the last head left off."""
         desk, state, graph = self.desk, self.state, self.graph
-        graph.forget_news()
-        graph.to_kill = list(graph.doomed)
+        graph.clear_events()
+        graph.to_kill = list(graph.cancel_requested)
         graph.became_ready = [
-            run for n in graph.nodes if READY in n.states for run in graph.runs_of(n, READY)
+            run for n in graph.nodes if READY in n.states for run in graph.ranges_in_state(n, READY)
         ]
         for name in state.runners:
             desk.do(Tell(name, Adopted(desk.epoch)))
@@ -47,13 +47,13 @@ class Core:
             if not parcel.runner:
                 desk.do(Withdraw(name))
 
-    def heard(self, heard: Heard) -> None:
+    def heard(self, heard: MarkersRead) -> None:
         desk, state, runner, lines = self.desk, self.state, heard.runner, heard.markers
         self.witness.heard_from(runner)
         # Once the markers are applied, nothing shows whether these were known.
         strays = [m for m in lines if type(m) is markers.Claimed and m.parcel not in state.parcels]
         # What tasks print is in their own files already.
-        desk.record(Heard(runner, heard.offset, [m for m in lines if type(m) is not markers.Printed]))
+        desk.record(MarkersRead(runner, heard.offset, [m for m in lines if type(m) is not markers.Printed]))
         if strays:  # from a head whose log no longer counts
             desk.dismissed.add(runner)
             desk.do(Tell(runner, Stop()))
@@ -64,8 +64,10 @@ class Core:
             elif type(marker) is markers.Claimed:
                 self.dispatcher.taken(marker.parcel)
                 desk.do(Discard(marker.parcel, runner))
-                if self.graph.doomed and (parcel := state.parcels.get(marker.parcel)):
-                    self.graph.to_kill += (task for task in parcel.tasks if task in self.graph.doomed)
+                if self.graph.cancel_requested and (parcel := state.parcels.get(marker.parcel)):
+                    self.graph.to_kill += (
+                        task for task in parcel.tasks if task in self.graph.cancel_requested
+                    )
             elif type(marker) is markers.Watching:
                 self.promises.watch(marker.task, marker.keys)
             elif type(marker) is markers.Parked:
@@ -130,7 +132,7 @@ class Core:
         self.dispatcher.decide()
         victims: dict[str, list[int]] = {}
         for task in graph.to_kill:
-            if parcel := self.state.held.get(task):
+            if parcel := self.state.parcel_of.get(task):
                 victims.setdefault(parcel.name, []).append(task)
         graph.to_kill = []
         for name, tasks in victims.items():

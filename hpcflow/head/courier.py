@@ -9,12 +9,12 @@ from collections.abc import Mapping
 
 import msgspec
 
-from hpcflow.backend import Backend, JobArray, SchedulerError, open_backend
+from hpcflow.backend import Backend, JobArray, SchedulerError, local_backend
 from hpcflow.head import desk as told
 from hpcflow.head.core import Core
 from hpcflow.head.journal import Journal
 from hpcflow.head.listener import Listener
-from hpcflow.instance import pacing
+from hpcflow.instance import timing as pacing
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.journal import Submitting
 from hpcflow.instance.layout import Layout
@@ -46,7 +46,7 @@ class Courier:
     ) -> None:
         self.core, self.journal, self.listener, self.env = core, journal, listener, env
         self.layout, self.desk, self.state = journal.layout, core.desk, core.state
-        self.local = backend if self.desk.site.backend == "fork" else open_backend(Site())
+        self.local = local_backend(backend)
         self.remote = backend
         self.complaint = ""  # the scheduler's last error, until it answers again
 
@@ -68,7 +68,7 @@ class Courier:
             append_lines(f"{self.layout.inboxes}/{runner}", messages)
             self._spend(pacing.READ)
         if published or mail:
-            self.local.ring()
+            self.local.notify()
             self.listener.expect_news()
         for instruction in slow:
             if isinstance(instruction, told.Discard | told.Withdraw):

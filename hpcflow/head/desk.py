@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from hpcflow.backend import JobKey
-from hpcflow.instance import pacing
+from hpcflow.instance import timing as pacing
 from hpcflow.instance.journal import Ending, Record, Stopping
-from hpcflow.instance.messages import Brief, Leave, Message, Parcel
-from hpcflow.machine import Machine
-from hpcflow.state.ledger import Job, Runner
-from hpcflow.state.run import RunState
-from hpcflow.units import NEVER
+from hpcflow.instance.messages import Leave, Message, Parcel, RunnerConfig
+from hpcflow.state.apply import apply
+from hpcflow.state.run_state import JobState, RunnerState, RunState
+from hpcflow.util.host import Machine
+from hpcflow.util.units import NEVER
 
 
 class Publish(NamedTuple):
@@ -39,7 +39,7 @@ class Tell(NamedTuple):
 
 class Submit(NamedTuple):
     token: str
-    brief: Brief
+    brief: RunnerConfig
     avoid: tuple[str, ...]
 
 
@@ -80,7 +80,7 @@ class Desk:
 
     def record(self, record: Record) -> None:
         self.records.append(record)
-        self.state.apply(record)
+        apply(self.state, record)
 
     def do(self, instruction: Instruction) -> None:
         self.instructions.append(instruction)
@@ -108,6 +108,6 @@ class Desk:
         if not self.state.stopping:
             self.record(Stopping(ending, why, token))
 
-    def is_local(self, job: Job | Runner) -> bool:
-        array = self.state.arrays.get(job.token if isinstance(job, Job) else job.hello.token)
+    def is_local(self, job: JobState | RunnerState) -> bool:
+        array = self.state.arrays.get(job.token if isinstance(job, JobState) else job.hello.token)
         return array is not None and array.shape.local

@@ -8,11 +8,11 @@ from itertools import islice
 from hpcflow.graph.model import REPLICA_MASK
 from hpcflow.graph.values import END, Delivered, Key, Value
 from hpcflow.head.desk import Desk, Publish
-from hpcflow.head.pools import Line, Pools
-from hpcflow.instance import pacing
+from hpcflow.head.pools import Pools, ReadyQueue
+from hpcflow.instance import timing as pacing
 from hpcflow.instance.journal import Published
-from hpcflow.instance.messages import MAX_PARCEL, Item, Label, Parcel, Product
-from hpcflow.state.tasks import DONE, READY, WAITING, Node
+from hpcflow.instance.messages import MAX_PARCEL, Parcel, ParcelName, ProducedFile, TaskSpec
+from hpcflow.state.task_graph import DONE, READY, WAITING, GraphNode
 
 MAX_BACKLOG = 2000  # unclaimed parcels of one line: every claim lists them
 MOST_LINES = 16
@@ -37,7 +37,7 @@ class Dispatcher:
     def __init__(self, desk: Desk, pools: Pools) -> None:
         self.desk, self.pools, self.graph = desk, pools, desk.graph
         self.estimates: dict[str, Estimate] = {}
-        self.line_of: dict[str, Line] = {}  # for unclaimed parcels
+        self.line_of: dict[str, ReadyQueue] = {}  # for unclaimed parcels
         self.backlog = 2  # parcels kept ready for each slot
         self._number = 0
         self._allowance = pacing.Allowance(pacing.PUBLISHING_SHARE * desk.site.limits.file_operations)
@@ -65,7 +65,7 @@ class Dispatcher:
                 if not (line.ready or line.unclaimed):
                     pool.drop(line)
 
-    def _top_up(self, line: Line) -> None:
+    def _top_up(self, line: ReadyQueue) -> None:
         pool = line.pool
         slots = max(1, pool.running + pool.pending) * line.per_runner
         wanted = min((self.backlog * pool.running + pool.pending or 1) * line.per_runner, MAX_BACKLOG)
@@ -74,14 +74,14 @@ class Dispatcher:
                 return
             self._publish(line, min(slots, line.cap or slots))
 
-    def _below_cap(self, line: Line) -> bool:
+    def _below_cap(self, line: ReadyQueue) -> bool:
         if not line.cap:
             return True
         out = self._capped.setdefault(line.capped_as, set())
         out &= self.desk.state.parcels.keys() if len(out) >= line.cap else out
         return len(out) < line.cap
 
-    def _publish(self, line: Line, slots: int) -> None:
+    def _publish(self, line: ReadyQueue, slots: int) -> None:
         desk, graph = self.desk, self.graph
         span = pacing.parcel_span(desk.pace, line.pool.shape, line.per_runner)
         # Parcels shrink towards the end, so that slots finish together, as far as the budget allows.
@@ -128,14 +128,16 @@ class Dispatcher:
         if not line.pool.shape.local:
             self._allowance.spend(pacing.PUBLISH, desk.now)
         needs_seconds = math.ceil(line.seconds or 1.5 * first_seconds)
-        name = str(Label(line.pool.name, desk.epoch, self._number, line.depth, *line.demand, needs_seconds))
+        name = str(
+            ParcelName(line.pool.name, desk.epoch, self._number, line.depth, *line.demand, needs_seconds)
+        )
         line.unclaimed[name], self.line_of[name] = starts, line
         if line.cap:
             self._capped[line.capped_as].add(name)
         desk.record(Published(name, list(packing.tasks)))
         desk.do(Publish(name, packing.parcel))
 
-    def _follower(self, task: int, line: Line) -> int | None:
+    def _follower(self, task: int, line: ReadyQueue) -> int | None:
         """A task that waits for nothing but this one, and can take over its slot."""
         graph = self.graph
         node, replica = graph.node_of(task), task & REPLICA_MASK
@@ -167,7 +169,7 @@ class _Packing:
     """A parcel in the making, with all that its tasks need from their producers."""
 
     def __init__(self, desk: Desk, parcel: Parcel) -> None:
-        self.graph, self.pasts, self.parcel = desk.graph, desk.state.pasts, parcel
+        self.graph, self.retry_states, self.parcel = desk.graph, desk.state.retry_states, parcel
         self.tasks: dict[int, None] = {}
         self.bytes = 0
         self._places: dict[int, int] = {}
@@ -178,20 +180,20 @@ class _Packing:
         if place == len(groups):
             groups.append(node.group)
             self.bytes += len(node.group.payload)
-        item = Item(task, place, chained)
-        if past := self.pasts.get(task):
+        item = TaskSpec(task, place, chained)
+        if past := self.retry_states.get(task):
             item.attempt, item.restarts = past.attempts + 1, past.restarts
-            item.in_place, item.anew = past.in_place, past.anew
+            item.in_place, item.discard_checkpoint = past.in_place, past.discard_checkpoint
             # A replayed parent keeps its folder: its children may be using files there.
-            item.dirty = past.dirty and (past.anew or not node.fertile)
+            item.dirty = past.dirty and (past.discard_checkpoint or not node.has_children)
         if node.group.needs:
             self._add_inputs(item, node)
         self.tasks[task] = None
         self.parcel.items.append(item)
 
-    def _add_inputs(self, item: Item, node: Node) -> None:
+    def _add_inputs(self, item: TaskSpec, node: GraphNode) -> None:
         keys: list[Key] = []
-        products: list[Product] = []
+        products: list[ProducedFile] = []
         skipped: list[str] = []
         for need in node.group.needs:
             if not need.each and (need.output != END or need.tolerant):
@@ -208,7 +210,7 @@ class _Packing:
                     for place, file in files:
                         if (size := sizes[replica * len(group.products) + place]) >= 0:
                             path = f"{group.task_folder(replica)}/{file}"
-                            products.append(Product(producer.first + replica, path, size))
+                            products.append(ProducedFile(producer.first + replica, path, size))
         values: dict[Key, Delivered] = {}
         while keys:
             key = keys.pop()

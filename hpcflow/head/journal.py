@@ -8,14 +8,16 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 
-from hpcflow.errors import HpcflowError
 from hpcflow.instance import epochs
-from hpcflow.instance.journal import Beat, Began, Record, Settings
-from hpcflow.instance.layout import Layout
+from hpcflow.instance.journal import HeadStarted, Heartbeat, Record, RunSettings
+from hpcflow.instance.layout import FORMAT, Layout
 from hpcflow.instance.logs import LogWriter
-from hpcflow.processes import name_process
+from hpcflow.instance.timing import HEAD_HEARTBEAT
+from hpcflow.state.apply import apply
 from hpcflow.state.loading import Position, save_snapshot
-from hpcflow.state.run import RunState
+from hpcflow.state.run_state import RunState
+from hpcflow.util.errors import HpcflowError
+from hpcflow.util.processes import name_process
 
 CHECK_EVERY = 1.0
 WORTH_A_SNAPSHOT = 1 << 20
@@ -28,7 +30,7 @@ class Superseded(HpcflowError):
 
 class Journal:
     def __init__(
-        self, layout: Layout, state: RunState, epoch: int, after: Position, settings: Settings
+        self, layout: Layout, state: RunState, epoch: int, after: Position, settings: RunSettings
     ) -> None:
         self.layout, self.state, self.epoch = layout, state, epoch
         try:
@@ -38,10 +40,10 @@ class Journal:
         self.cancel_requested = False
         self._checked_at = self._written_at = time.monotonic()
         self._snapshot_at = self._snapshot_size = 0
-        self.record(Began(name_process(os.getpid()), time.time(), settings, *after))
+        self.record(HeadStarted(name_process(os.getpid()), time.time(), settings, *after, FORMAT))
 
     def record(self, record: Record) -> None:
-        self.state.apply(record)
+        apply(self.state, record)
         self.write([record])
 
     def write(self, records: Sequence[Record]) -> None:
@@ -59,8 +61,8 @@ class Journal:
             if taken[-1] > self.epoch:
                 raise Superseded
             self._checked_at, self.cancel_requested = now, self.epoch in cancelled
-        if now - self._written_at >= epochs.BEAT:
-            self.write([Beat()])
+        if now - self._written_at >= HEAD_HEARTBEAT:
+            self.write([Heartbeat()])
 
     @contextlib.contextmanager
     def beating(self) -> Iterator[None]:
@@ -68,10 +70,10 @@ class Journal:
 
         def beat(number: int, frame: object) -> None:
             with contextlib.suppress(OSError):  # the next record will meet it too
-                self.write([Beat()])
+                self.write([Heartbeat()])
 
         before = signal.signal(signal.SIGALRM, beat)
-        signal.setitimer(signal.ITIMER_REAL, epochs.BEAT, epochs.BEAT)
+        signal.setitimer(signal.ITIMER_REAL, HEAD_HEARTBEAT, HEAD_HEARTBEAT)
         try:
             yield
         finally:

@@ -7,17 +7,17 @@ from collections import deque
 from collections.abc import Callable
 
 from hpcflow.head.desk import Desk
-from hpcflow.instance import pacing
-from hpcflow.instance.journal import Heard
+from hpcflow.instance import timing as pacing
+from hpcflow.instance.journal import MarkersRead
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.markers import Alive
-from hpcflow.state.loading import read_runner, unheard
+from hpcflow.state.loading import read_runner, unread_markers
 
 LOOK_FOR_STRAYS = 10.0  # seconds between listings, when no new runner is expected
 
 
 class Listener:
-    def __init__(self, layout: Layout, desk: Desk, hear: Callable[[Heard], None]) -> None:
+    def __init__(self, layout: Layout, desk: Desk, hear: Callable[[MarkersRead], None]) -> None:
         self.layout, self.desk, self.state, self._hear = layout, desk, desk.state, hear
         self.allowance = pacing.Allowance(pacing.HEAD_SHARE * desk.site.limits.file_operations)
         self._sweep: deque[str] = deque()
@@ -27,7 +27,7 @@ class Listener:
         self._news_at = self.desk.now
 
     def read_all(self) -> None:
-        for heard in unheard(self.layout, self.state):
+        for heard in unread_markers(self.layout, self.state):
             self._hear(heard)
 
     def read_whole(self, names: list[str]) -> None:

@@ -11,15 +11,15 @@ from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from hpcflow.backend import Backend
-from hpcflow.errors import HpcflowError
 from hpcflow.head.core import Core
 from hpcflow.head.courier import Courier
 from hpcflow.head.desk import Desk
 from hpcflow.head.journal import CHECK_EVERY, Journal
 from hpcflow.head.listener import Listener
-from hpcflow.instance.journal import Heard
+from hpcflow.instance.journal import MarkersRead
 from hpcflow.instance.markers import Marker
-from hpcflow.machine import this_machine
+from hpcflow.util.errors import HpcflowError
+from hpcflow.util.host import this_machine
 
 QUIET = 3.0  # for how long a single pass goes on after the last news
 LAST_WORDS = 15.0
@@ -74,11 +74,12 @@ class Head:
                 self.journal.snapshot()
                 if desk.now >= tick_at:
                     tick_at = desk.now + self.observer.tick(self.courier.complaint)
-                bells = self.courier.local.bells()
-                sweep_at = self.listener.sweep(all_have_bells=len(bells) >= len(self.state.jobs))
+                wakeup_fds = self.courier.local.wakeup_fds()
+                sweep_at = self.listener.sweep(all_have_bells=len(wakeup_fds) >= len(self.state.jobs))
                 if not desk.records:
                     self._wait(
-                        [self._alarm, *bells], min(desk.wake_at, sweep_at, tick_at, desk.now + CHECK_EVERY)
+                        [self._alarm, *wakeup_fds],
+                        min(desk.wake_at, sweep_at, tick_at, desk.now + CHECK_EVERY),
                     )
 
     def _end_local_runners(self) -> None:
@@ -88,8 +89,8 @@ class Head:
             [job.id for job in self.state.jobs.values() if self.desk.is_local(job)], pending_only=False
         )
         deadline = time.monotonic() + LAST_WORDS
-        while local.bells() and time.monotonic() < deadline:
-            self._wait(list(local.bells()), deadline)
+        while local.wakeup_fds() and time.monotonic() < deadline:
+            self._wait(list(local.wakeup_fds()), deadline)
         self.journal.write(self.desk.records)
 
     def _decide(self) -> None:
@@ -101,7 +102,7 @@ class Head:
                 return
             self.courier.carry_out(instructions)
 
-    def _hear(self, heard: Heard) -> None:
+    def _hear(self, heard: MarkersRead) -> None:
         self.core.heard(heard)
         self.observer.heard(heard.markers)
         if heard.runner in self.state.runners and self.desk.is_local(self.state.runners[heard.runner]):
@@ -113,7 +114,7 @@ class Head:
         for pipe in rung:
             if pipe == self._alarm:
                 os.read(pipe, 64)
-            elif not self.courier.local.answer_bell(pipe):
+            elif not self.courier.local.read_wakeup(pipe):
                 self.core.witness.poll_soon(local=True)
         if rung:
             self.listener.read_local()

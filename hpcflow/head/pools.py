@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import msgspec
 
-from hpcflow.errors import InputError
 from hpcflow.graph.resources import Resources
 from hpcflow.head.desk import Desk
 from hpcflow.instance.journal import Rejected
+from hpcflow.site.model import Shape
 from hpcflow.site.placement import place
-from hpcflow.site.shape import Shape
-from hpcflow.state.tasks import NO_PARENT, Node
+from hpcflow.state.task_graph import NO_PARENT, GraphNode
+from hpcflow.util.errors import InputError
 
 BESIDE_HEAD = 4  # the most cores for local tasks
 LONGEST_DELAY = 60
@@ -28,13 +28,13 @@ class Pool:
         self.shape = shape
         self.name = f"{zlib.crc32(msgspec.json.encode(shape)):08x}"
         self.cores = min(shape.cores, slots) if slots and shape.packs and not shape.local else shape.cores
-        self.levels: dict[int, dict[object, Line]] = {}  # the lines that have work, by depth
+        self.levels: dict[int, dict[object, ReadyQueue]] = {}  # the lines that have work, by depth
         self.running = self.pending = 0  # runners, as last counted
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self) -> Iterator[ReadyQueue]:
         return (line for level in self.levels.values() for line in level.values())
 
-    def drop(self, line: Line) -> None:
+    def drop(self, line: ReadyQueue) -> None:
         del self.levels[line.depth][line.key]
         if not self.levels[line.depth]:
             del self.levels[line.depth]
@@ -48,7 +48,7 @@ class Pool:
         return min(resources.cores, self.cores), memory, min(resources.gpus, shape.gpus)
 
 
-class Line:
+class ReadyQueue:
     """Ready tasks that can share a parcel."""
 
     def __init__(self, pool: Pool, key: object, resources: Resources, depth: int, seconds: float) -> None:
@@ -87,7 +87,7 @@ class Pools:
 
     def take_in(self) -> None:
         """Line up the tasks that have become ready."""
-        graph, pasts = self.desk.graph, self.desk.state.pasts
+        graph, retry_states = self.desk.graph, self.desk.state.retry_states
         if self._rebuilds != graph.rebuilds:
             self._rebuilds = graph.rebuilds
             self.delayed.clear()
@@ -97,7 +97,7 @@ class Pools:
         while graph.became_ready:
             ready, graph.became_ready = graph.became_ready, []
             for tasks in ready:
-                if pasts and any(task in pasts for task in tasks):
+                if retry_states and any(task in retry_states for task in tasks):
                     for task in tasks:
                         heapq.heappush(self.delayed, (self.desk.now + self._delay(task), task))
                 else:
@@ -108,11 +108,11 @@ class Pools:
 
     def _delay(self, task: int) -> float:
         """A passing fault of a node or a filesystem must not use up every retry within a second."""
-        past = self.desk.state.pasts.get(task)
+        past = self.desk.state.retry_states.get(task)
         setbacks = past.failures + max(0, past.losses - 1) if past and not past.in_place else 0
         return (
             min(2 ** min(setbacks - 1, 10), LONGEST_DELAY)
-            if setbacks and self.desk.site.backend != "fork"
+            if setbacks and not self.desk.site.capabilities.one_host
             else 0
         )
 
@@ -124,22 +124,22 @@ class Pools:
         except InputError as error:
             self.desk.record(Rejected(list(tasks), str(error)))
             return
-        group, past, shape = node.group, state.pasts.get(tasks.start), pool.shape
-        outlasted = past.outlasted if past and shape.default_time else 0
+        group, past, shape = node.group, state.retry_states.get(tasks.start), pool.shape
+        longest_lost = past.longest_lost if past and shape.default_time else 0
         capped_as = (group.kind, self.nesting(node)) if group.cap else ("", 0)
-        key = (resources, capped_as, outlasted and int(outlasted).bit_length())
+        key = (resources, capped_as, longest_lost and int(longest_lost).bit_length())
         level = pool.levels.setdefault(node.depth, {})
         line = level.get(key)
         if line is None:
-            seconds = resources.seconds or min(2 * outlasted, shape.max_time or 2 * outlasted)
-            line = level[key] = Line(pool, key, resources, node.depth, seconds)
+            seconds = resources.seconds or min(2 * longest_lost, shape.max_time or 2 * longest_lost)
+            line = level[key] = ReadyQueue(pool, key, resources, node.depth, seconds)
             line.cap, line.capped_as = group.cap, capped_as
         # A retry goes first: its consumers have waited longest.
         (line.ready.appendleft if past else line.ready.append)(tasks)
         line.size += len(tasks)
         self.desk.changed = True
 
-    def nesting(self, node: Node) -> int:
+    def nesting(self, node: GraphNode) -> int:
         """Its ancestors of its own kind. Each such level has its own cap, or it would wait for itself."""
         count, kind = 0, node.group.kind
         while node.parent != NO_PARENT:
@@ -151,7 +151,7 @@ class Pools:
         desk = self.desk
         if resources.local:
             return Shape(queue="head", cpus=min(desk.machine.cores, BESIDE_HEAD), packs=True, local=True)
-        if desk.site.backend == "fork":
+        if desk.site.capabilities.one_host:
             cores = desk.state.settings.slots or desk.machine.cores
             return Shape(
                 cpus=cores, memory=desk.machine.memory, gpus=desk.machine.gpus, packs=True, local=True

@@ -11,8 +11,8 @@ from hpcflow.graph.values import END, Delivered, Key, Missing, Value
 from hpcflow.head.desk import Desk, Tell
 from hpcflow.instance.journal import Orphaned, Rejected, Woken
 from hpcflow.instance.messages import Deliver
-from hpcflow.state.ledger import Watch
-from hpcflow.state.tasks import DONE
+from hpcflow.state.run_state import WatchedKeys
+from hpcflow.state.task_graph import DONE
 
 
 class _Gathering:
@@ -20,7 +20,7 @@ class _Gathering:
 
     __slots__ = ("found", "key", "missing", "task", "watch")
 
-    def __init__(self, task: int, watch: Watch, key: Key) -> None:
+    def __init__(self, task: int, watch: WatchedKeys, key: Key) -> None:
         self.task, self.watch, self.key = task, watch, key
         self.missing = [key]
         self.found: dict[Key, Delivered] = {}
@@ -31,7 +31,7 @@ class Promises:
         self.desk, self.graph, self.state = desk, desk.graph, desk.state
         self._awaited: dict[str, dict[str, list[_Gathering]]] = {}  # by group and output
         self._outgoing: dict[int, list[tuple[Key, Delivered]]] = {}
-        self._sent: dict[int, tuple[Watch, int]] = {}  # the highest order delivered to each task
+        self._sent: dict[int, tuple[WatchedKeys, int]] = {}  # the highest order delivered to each task
         for task, watch in self.state.watches.items():
             self.watch(task, watch.keys)
 
@@ -85,8 +85,8 @@ class Promises:
             return
         latest = max((value.order for _, value in values), default=0)
         self._sent[task] = (watch, max(latest, self._latest_sent(task)))
-        if task in state.held:
-            self.desk.do(Tell(state.held[task].runner, Deliver(task, values, watch.number)))
+        if task in state.parcel_of:
+            self.desk.do(Tell(state.parcel_of[task].runner, Deliver(task, values, watch.number)))
         elif task in state.parked:
             self.check_parked(task)
 
@@ -101,7 +101,7 @@ class Promises:
     def _is_stuck(self, task: int) -> bool:
         """Whether only a value that does not exist yet can move a task on."""
         blocked = self.state.blocked.get(task)
-        if blocked is None or not blocked.firm:
+        if blocked is None or not blocked.indefinite:
             return False
         if blocked.keys and task in self.state.parked:
             return all(self._first_lacking(key) for key in blocked.keys)
@@ -114,13 +114,13 @@ class Promises:
     def break_deadlock(self) -> None:
         """Call when no task is ready. Fails one task if none can ever move."""
         state, graph = self.state, self.graph
-        if not graph.open or graph.doomed or not all(map(self._is_stuck, state.held)):
+        if not graph.open or graph.cancel_requested or not all(map(self._is_stuck, state.parcel_of)):
             return
         unconfirmed = (node for node in graph.nodes if node.unconfirmed and node.open)
         if orphans := [t for n in unconfirmed if graph.state_of(n.parent) >= DONE for t in graph.tasks_of(n)]:
             self.desk.record(Orphaned(orphans))
             return
-        task = next(iter(state.held or state.parked), None)
+        task = next(iter(state.parcel_of or state.parked), None)
         if task is None:
             task = next(graph.tasks_in(*range(DONE)))
         path: dict[int, None] = {}

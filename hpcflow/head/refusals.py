@@ -6,7 +6,7 @@ from hpcflow.backend import Refused
 from hpcflow.head.desk import Desk
 from hpcflow.head.witness import Witness
 from hpcflow.instance.journal import Submitted
-from hpcflow.units import NEVER
+from hpcflow.util.units import NEVER
 
 MOST_JOBS = 1000  # where the site names no limit
 BAD_NODE = 3  # strikes, after which a node is avoided
@@ -65,8 +65,9 @@ class Refusals:
 
     def bad_nodes(self) -> tuple[str, ...]:
         """Never many: if every node fails, the fault is not theirs."""
-        strikes = {} if self._needs_every_node else self.state.strikes
+        host_failures = {} if self._needs_every_node else self.state.host_failures
         worst = sorted(
-            (host for host in strikes if strikes[host] >= BAD_NODE), key=lambda host: -strikes[host]
+            (host for host in host_failures if host_failures[host] >= BAD_NODE),
+            key=lambda host: -host_failures[host],
         )
         return tuple(worst[: 1 + len(self.state.departed) // 10])

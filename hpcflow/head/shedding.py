@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 
-from hpcflow.errors import InputError
 from hpcflow.head.census import Census
 from hpcflow.head.desk import Cancel, Desk
 from hpcflow.head.pools import Pool, Pools
-from hpcflow.state.ledger import job_name
-from hpcflow.state.tasks import WAITING
-from hpcflow.units import NEVER
+from hpcflow.state.run_state import job_name
+from hpcflow.state.task_graph import WAITING
+from hpcflow.util.errors import InputError
+from hpcflow.util.units import NEVER
 
 SPARE = 2.0  # how long pending jobs outlast the work
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hpcflow.site.shape import Shape
+from hpcflow.site.model import Shape
 
 FIRST_ARRAY = 64  # runners for tasks whose length nobody knows yet
 WORTH_A_JOB = 60  # seconds of work

@@ -14,11 +14,11 @@ from hpcflow.head.refusals import MOST_JOBS, Refusals
 from hpcflow.head.shedding import Shedding
 from hpcflow.head.sizing import Work, runners_for, time_for
 from hpcflow.head.witness import Witness
-from hpcflow.instance import pacing
+from hpcflow.instance import timing as pacing
 from hpcflow.instance.journal import Submitting
-from hpcflow.instance.messages import Brief
-from hpcflow.state.ledger import job_name
-from hpcflow.units import NEVER
+from hpcflow.instance.messages import RunnerConfig
+from hpcflow.state.run_state import job_name
+from hpcflow.util.units import NEVER
 
 REVIEW = 0.25  # seconds between reviews
 PATIENCE = 0.5  # how long work waits for a warm runner before more are asked for
@@ -50,7 +50,7 @@ class Supply:
         if not (desk.changed and (urgent or desk.is_time(self._review_at))):
             return
         self._review_at, desk.changed = desk.now + REVIEW, False
-        if self.state.strikes and (bad := self.refusals.bad_nodes()):
+        if self.state.host_failures and (bad := self.refusals.bad_nodes()):
             for name, runner in self.state.runners.items():
                 if runner.hello.host in bad and not desk.is_local(runner):
                     desk.dismiss(name)
@@ -147,5 +147,9 @@ class Supply:
         pace = pacing.pace_for(pool.running + pool.pending, desk.site.limits.file_operations)
         avoid = () if pool.shape.local else self.refusals.bad_nodes()
         desk.do(
-            Submit(token, Brief(desk.site, desk.epoch, pool.name, pool.shape, pool.cores, time, pace), avoid)
+            Submit(
+                token,
+                RunnerConfig(desk.site, desk.epoch, pool.name, pool.shape, pool.cores, time, pace),
+                avoid,
+            )
         )

@@ -8,11 +8,11 @@ from hpcflow.backend import JobKey, Listed, Queue
 from hpcflow.head.desk import Audit, Cancel, Desk, Poll, Tell
 from hpcflow.head.dispatch import Dispatcher
 from hpcflow.head.pools import Pools
-from hpcflow.instance import pacing
+from hpcflow.instance import timing as pacing
 from hpcflow.instance.journal import JobEnded, JobSeen, RunnerLost, Withdrawn
-from hpcflow.instance.messages import Label, Stop
-from hpcflow.state.ledger import Job, job_name
-from hpcflow.units import NEVER
+from hpcflow.instance.messages import ParcelName, Stop
+from hpcflow.state.run_state import JobState, job_name
+from hpcflow.util.units import NEVER
 
 LOCAL_POLL = 5.0
 MAX_BARREN = 3  # arrays in a row
@@ -125,7 +125,7 @@ class Witness:
         if found.hopeless and name not in self.desk.dismissed:
             self.desk.stop("failed", f"job {found.id} can never start. The scheduler says: {found.reason}")
 
-    def _missed(self, name: str, job: Job, local: bool) -> None:
+    def _missed(self, name: str, job: JobState, local: bool) -> None:
         runners = self._runners_of(name)
         if runners:
             self._gone_jobs[name] = self._suspect(runners, local)
@@ -182,7 +182,7 @@ class Witness:
         for name, parcel in list(state.parcels.items()):
             if not parcel.runner and claimants.get(name):
                 claims.setdefault(claimants[name], []).append(name)
-            elif not parcel.runner and name not in claimants and Label.parse(name).epoch < desk.epoch:
+            elif not parcel.runner and name not in claimants and ParcelName.parse(name).epoch < desk.epoch:
                 desk.record(Withdrawn(name))  # that head died before it could publish it
         for name in self._audited:
             del self._gone_runners[name]
@@ -216,12 +216,15 @@ class Witness:
         else:
             self.desk.do(Cancel(self.desk.is_local(job), [job.id], pending_only=False))
 
-    def _end(self, name: str, job: Job) -> None:
+    def _end(self, name: str, job: JobState) -> None:
         desk = self.desk
         wanted = bool(job.id and self.pools.of_shape(self.state.arrays[job.token].shape).levels)
         desk.record(JobEnded(job.token, job.index, wanted and not (name in desk.dismissed or self.closing)))
         self.ended_since_refusal |= bool(job.id) and not desk.is_local(job)
-        if sum(self.state.unproven[token] for token in self.state.unproven_like(job.token)) >= MAX_BARREN:
+        if (
+            sum(self.state.no_claim_yet[token] for token in self.state.arrays_without_claim(job.token))
+            >= MAX_BARREN
+        ):
             desk.stop("failed", f"{MAX_BARREN} jobs in a row ended without starting a task.", job.token)
         desk.dismissed.discard(name)
 

@@ -6,9 +6,9 @@ import hashlib
 import os
 from collections.abc import Sequence
 
-from hpcflow.errors import HpcflowError
 from hpcflow.instance.files import await_file, write_whole
 from hpcflow.instance.layout import Layout
+from hpcflow.util.errors import HpcflowError
 
 PATIENCE = 120
 

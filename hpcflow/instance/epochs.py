@@ -5,15 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from typing import NamedTuple
+
+from msgspec import DecodeError
 
 from hpcflow.instance.files import write_whole
-from hpcflow.instance.journal import RECORDS, Began
+from hpcflow.instance.journal import HeadStarted
 from hpcflow.instance.layout import Layout
-from hpcflow.instance.logs import decode_prefix
-from hpcflow.processes import is_alive
+from hpcflow.instance.migration import decode_head_started
+from hpcflow.instance.timing import HEAD_LEASE
+from hpcflow.util.processes import is_alive
 
-BEAT = 4.0  # a head writes to its log at least this often
-LEASE = 5 * BEAT  # one on another host that has not for this long is taken for dead
+
+class FirstLine(NamedTuple):
+    record: HeadStarted
+    size: int
 
 
 def journal_path(layout: Layout, epoch: int) -> str:
@@ -32,14 +38,17 @@ def request_cancel(layout: Layout, epoch: int) -> None:
 
 
 def mark_closed(layout: Layout, epoch: int) -> None:
-    """Lets a head on another host take over without waiting."""
+    """Record that a head has left, so that one on another host can take over without waiting."""
     write_whole(f"{layout.heads}/{epoch}.closed", [])
 
 
-def read_began(layout: Layout, epoch: int) -> Began | None:
+def read_head_started(layout: Layout, epoch: int) -> FirstLine | None:
+    """The first line of a journal, or None if its head has not written all of it."""
     with open(journal_path(layout, epoch), "rb") as file:
-        records, _ = decode_prefix(RECORDS, file.readline())
-    return records[0] if records and isinstance(records[0], Began) else None
+        line = file.readline()
+    with contextlib.suppress(DecodeError):
+        return FirstLine(decode_head_started(line), len(line)) if line.endswith(b"\n") else None
+    return None
 
 
 def live_head(layout: Layout) -> tuple[int, str] | None:
@@ -47,15 +56,16 @@ def live_head(layout: Layout) -> tuple[int, str] | None:
     epochs, _ = list_heads(layout)
     if not epochs or f"{epochs[-1]}.closed" in os.listdir(layout.heads):
         return None
-    began = read_began(layout, epochs[-1])
-    alive = is_alive(began.process) if began else None
+    first = read_head_started(layout, epochs[-1])
+    process = first.record.process if first else ""
+    alive = is_alive(process) if process else None
     if alive is None:
-        alive = _age_of(layout, epochs[-1]) < (LEASE if began else 1)
-    return (epochs[-1], began.process if began else "") if alive else None
+        alive = _age_of(layout, epochs[-1]) < (HEAD_LEASE if process else 1)
+    return (epochs[-1], process) if alive else None
 
 
 def _age_of(layout: Layout, epoch: int) -> float:
-    """By the file server's clock alone, where we may write."""
+    """The seconds since a journal was last written, by the file server's clock if we may write there."""
     with open(journal_path(layout, epoch), "rb") as file:
         written = os.fstat(file.fileno()).st_mtime
     now = time.time()

@@ -52,9 +52,9 @@ def _digest_of_file(path: str, version: object) -> str:
 
 
 def _digest(data: bytes) -> str:
-    from hashlib import blake2b
+    from hpcflow.util.digest import digest  # hashlib is slow to import, and runners never get here
 
-    return blake2b(data, digest_size=12).hexdigest()
+    return digest(data)
 
 
 def await_file(path: str, size: int, patience: float) -> bool:

@@ -1,4 +1,4 @@
-"""The lines of a head's log: what it heard and what it decided, in order. A run's state is their sum."""
+"""The lines of a head's log: what it read and what it decided, in order. A run's state is their sum."""
 
 from __future__ import annotations
 
@@ -8,94 +8,105 @@ import msgspec
 from msgspec import Struct
 
 from hpcflow.graph.model import Group
-from hpcflow.instance.markers import Line, Marker
-from hpcflow.site.model import Site
-from hpcflow.site.shape import Shape
+from hpcflow.instance.markers import LogLine, Marker
+from hpcflow.site.model import Shape, Site
 
 Ending = Literal["done", "failed", "cancelled"]
 
 
-class Settings(Struct, kw_only=True, omit_defaults=True):
+class RunSettings(Struct, kw_only=True, omit_defaults=True):
+    """Where and how the run is carried out. Each head states them anew."""
+
     site: Site
     slots: int = 0  # the most cores in use at once
     keep_going: bool = False
     retries: int = 0
 
 
-class Began(Line):
+class HeadStarted(LogLine, tag="began"):
     """The first line of every head's log."""
 
-    process: str  # see `hpcflow.processes`
+    process: str  # see `hpcflow.util.processes`
     at: float
-    settings: Settings
+    settings: RunSettings
     # How far the previous head's log counts: that head may wake up and write more.
     previous_epoch: int = 0
     previous_size: int = 0
+    format: int = 1  # of this journal, and of all that this head's jobs read and write
 
 
-class Defined(Line):
+class Defined(LogLine, tag="defined"):
     """The groups that the run starts with. A later one updates the run."""
 
     groups: list[Group]
 
 
-class Reopened(Line):
+class Reopened(LogLine, tag="reopened"):
     """What failed or was cancelled gets another chance, and the tasks in `rerun` run again."""
 
     rerun: list[int] = []  # noqa: RUF012
-    outdated: list[int] = []  # noqa: RUF012  # so do these, for an input file that has changed
+    outdated: list[int] = []  # noqa: RUF012  # tasks that run again because an input file has changed
 
 
-class Heard(Line):
+class MarkersRead(LogLine, tag="heard"):
+    """A copy of a runner's markers, at the place in the journal where the head read them."""
+
     runner: str
     offset: int  # in its log, after these markers
     markers: list[Marker]
 
 
-class Published(Line):
+class Published(LogLine, tag="published"):
     parcel: str
     tasks: list[int]
 
 
-class Withdrawn(Line):
-    """No runner has this parcel, or ever will."""
+class Withdrawn(LogLine, tag="withdrawn"):
+    """The head has taken a parcel back before any runner claimed it."""
 
     parcel: str
 
 
-class Woken(Line):
+class Woken(LogLine, tag="woken"):
+    """A parked task's wait is over."""
+
     task: int
 
 
-class Rejected(Line):
-    """Tasks fail by the head's own judgement."""
+class Rejected(LogLine, tag="rejected"):
+    """Tasks fail by the head's own decision."""
 
     tasks: list[int]
     why: str
 
 
-class Orphaned(Line):
+class Orphaned(LogLine, tag="orphaned"):
     """Tasks are cancelled, since the replay that was to create them again has failed."""
 
     tasks: list[int]
 
 
-class Submitting(Line):
+class Submitting(LogLine, tag="submitting"):
+    """An array of jobs, recorded before the scheduler is asked so that a crash cannot hide it."""
+
     token: str
     shape: Shape
     count: int
-    runners: int
+    runners: int  # in each job
     time: float
     at: float
+    format: int = 1  # that its runners understand
 
 
-class Submitted(Line):
+class Submitted(LogLine, tag="submitted"):
     token: str
     ids: list[str]  # none if the array was refused
     refusal: str = ""
 
 
-class JobSeen(Line):
+class JobSeen(LogLine, tag="jobseen"):
+    """The scheduler lists a job with another id, state or reason than before."""
+
     token: str
     index: int
     id: str
@@ -103,25 +114,27 @@ class JobSeen(Line):
     reason: str = ""
 
 
-class JobEnded(Line):
+class JobEnded(LogLine, tag="jobended"):
     token: str
     index: int
     by_itself: bool = False  # unasked, while work waited for it
 
 
-class RunnerLost(Line):
+class RunnerLost(LogLine, tag="runnerlost"):
     runner: str
     claims: list[str] = []  # noqa: RUF012  # parcels that it renamed but never reported
     out_of_memory: bool = False
 
 
-class Stopping(Line):
+class Stopping(LogLine, tag="stopping"):
+    """The run is ending early. Nothing more is started."""
+
     ending: Ending
     why: str
     token: str = ""  # of jobs whose output explains more
 
 
-class Ended(Line):
+class Ended(LogLine, tag="ended"):
     ending: Ending
     at: float
     why: str = ""  # if no task and no `Stopping` is the cause
@@ -129,22 +142,22 @@ class Ended(Line):
     warnings: tuple[str, ...] = ()
 
 
-class HeadQueued(Line):
+class HeadQueued(LogLine, tag="headqueued"):
     """The next head is a batch job."""
 
     token: str
     id: str
 
 
-class Beat(Line):
+class Heartbeat(LogLine, tag="beat"):
     """Shows other hosts that the head is alive."""
 
 
 Record = (
-    Began
+    HeadStarted
     | Defined
     | Reopened
-    | Heard
+    | MarkersRead
     | Published
     | Withdrawn
     | Woken
@@ -158,6 +171,6 @@ Record = (
     | Stopping
     | Ended
     | HeadQueued
-    | Beat
+    | Heartbeat
 )
 RECORDS: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)

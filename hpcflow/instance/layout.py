@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+FORMAT = 2  # the version of all that is stored in an instance: see `migration`
 PRIVATE = ".hpcflow"
 
 
 class Layout:
-    """All bookkeeping is inside one folder that only the owner can enter."""
+    """The paths of an instance. All bookkeeping is inside one folder that only the owner can enter."""
 
     def __init__(self, root: str) -> None:
         self.root = root

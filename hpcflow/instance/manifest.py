@@ -9,18 +9,20 @@ from collections.abc import Mapping
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.graph.front_end import Request
 from hpcflow.instance.files import write_whole
-from hpcflow.instance.layout import Layout
+from hpcflow.instance.layout import FORMAT, Layout
+from hpcflow.util.errors import InputError, Problem
 
-FORMAT = 1
 RUN_VARIABLE = "HPCFLOW_RUN"  # in a job, shows that the launch environment was passed on
 
 
 class Manifest(Struct, kw_only=True):
-    format: int = FORMAT
+    """What a run is: its id, its front end and the options of its workflow."""
+
+    format: int = FORMAT  # of the newest release that has run it
     id: str
     name: str
     front_end: str
@@ -37,7 +39,7 @@ class _Versioned(Struct):
 
 
 def protect_from_others() -> None:
-    """Nothing that this process or its children make from now on can be changed by other users."""
+    """Tighten the umask, so that other users cannot change what this process or its children make."""
     os.umask(os.umask(0o022) | 0o022)
 
 
@@ -63,7 +65,7 @@ def create_instance(root: str) -> Layout:
 
 
 def write_manifest(layout: Layout, manifest: Manifest) -> None:
-    write_whole(layout.manifest, [msgspec.json.encode(manifest)], 0o600)
+    write_whole(layout.manifest, [msgspec.json.encode(replace(manifest, format=FORMAT))], 0o600)
 
 
 def read_manifest(layout: Layout) -> Manifest:
@@ -95,7 +97,7 @@ def read_environment(layout: Layout) -> dict[str, str]:
 
 
 def require_own(layout: Layout) -> None:
-    """Work is only ever taken from a folder that nobody else can write to."""
+    """Refuse an instance that another user owns or can write to, since runners execute what is in it."""
     status = os.lstat(layout.private)
     if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
         raise InputError(Problem(f"{layout.root} belongs to another user.", "Only its owner can run it."))

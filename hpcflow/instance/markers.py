@@ -5,20 +5,20 @@ from __future__ import annotations
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
-from hpcflow.graph.context import Outcome
 from hpcflow.graph.model import Group
+from hpcflow.graph.outcomes import SUCCESS, Outcome
 from hpcflow.graph.values import Key, Value
 
-SUCCESS = Outcome()
+
+class LogLine(Struct, tag_field="is", omit_defaults=True, gc=False):
+    """A line of a runner's log, a journal or an inbox. Its tag and its fields' names are the format."""
 
 
-class Line(Struct, tag_field="is", tag=str.lower, omit_defaults=True, gc=False):
-    pass
+class Hello(LogLine, tag="hello"):
+    """The first line of a log: which job the runner is in."""
 
-
-class Hello(Line):
     token: str
     index: int
     job: str  # the scheduler's id
@@ -26,19 +26,19 @@ class Hello(Line):
     at: float
 
 
-class Claimed(Line):
+class Claimed(LogLine, tag="claimed"):
     parcel: str
 
 
-class Started(Line):
-    """Left out for a task that finishes within moments."""
+class Started(LogLine, tag="started"):
+    """An attempt has started. One that finishes within moments has only `Finished`."""
 
     task: int
     at: float
     checkpoint: str = ""  # changes whenever the task's checkpoint folder does
 
 
-class Finished(Line):
+class Finished(LogLine, tag="finished"):
     task: int
     at: float  # when it started
     seconds: float
@@ -49,73 +49,86 @@ class Finished(Line):
     purged: tuple[int, ...] = ()  # the producers whose files have gone
 
 
-class Provisional(Line):
-    """A success that waits behind a doubtful outcome. It counts if the runner dies before its turn."""
+class Provisional(LogLine, tag="provisional"):
+    """A task's success, written early while an earlier task's failure is held back.
+
+    If the runner dies before it writes the ordinary `Finished` marker, the head counts this one.
+    """
 
     task: int
     finished: Finished
 
 
-class Returned(Line):
+class Returned(LogLine, tag="returned"):
     """Tasks that this runner will not start."""
 
     tasks: list[int]
     behind: float = 0  # for how long the task ahead of them had run
 
 
-class Output(Line):
+class OutputSet(LogLine, tag="output"):
     task: int
     name: str
     value: Value
 
 
-class Created(Line):
+class Created(LogLine, tag="created"):
     task: int
     groups: list[Group]
 
 
-class Watching(Line):
+class Watching(LogLine, tag="watching"):
+    """A task asks the head to deliver these values once they exist."""
+
     task: int
     keys: list[Key]
     number: int  # counts this attempt's requests
 
 
-class Blocked(Line):
+class Blocked(LogLine, tag="blocked"):
     """A task has lent its slot until something is delivered to it."""
 
     task: int
     keys: list[Key]  # what it waits for; if none, any value that it watches
     seen: int  # the highest `order` delivered to it
-    firm: bool  # only a new value can end the wait
+    indefinite: bool = field(name="firm")  # it has no timeout and no unanswered request
 
 
-class Parked(Line):
+class Parked(LogLine, tag="parked"):
     """A blocked task was stopped, to be replayed when its wait is over."""
 
     task: int
 
 
-class Cancelling(Line):
+class Cancelling(LogLine, tag="cancelling"):
+    """A task cancels a group and its descendants."""
+
     task: int
     name: str
 
 
-class Tolerating(Line):
+class Tolerating(LogLine, tag="tolerating"):
+    """A task accepts that these groups failed."""
+
     task: int
     names: list[str]
 
 
-class Printed(Line):
+class Printed(LogLine, tag="printed"):
+    """What a task printed, for the head's console."""
+
     task: int
     stream: Literal[1, 2]
     text: str
 
 
-class Alive(Line):
+class Alive(LogLine, tag="alive"):
+    """A heartbeat, from a runner that has written nothing else for a while."""
+
     at: float
 
 
-class Leaving(Line):
+class Leaving(LogLine, tag="leaving"):
     """The last line of a log. Whatever the runner still holds is returned."""
 
     why: Literal["idle", "told", "time", "signal"]
@@ -127,7 +140,7 @@ TaskMarker = (
     Started
     | Finished
     | Provisional
-    | Output
+    | OutputSet
     | Created
     | Watching
     | Blocked

@@ -1,4 +1,4 @@
-"""What the head tells runners: a brief for each array, parcels of work, and lines in an inbox."""
+"""What the head tells runners: a config for each array, parcels of work, and lines in an inbox."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from msgspec import Struct
 from hpcflow.graph.model import Group
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Delivered, Key
-from hpcflow.instance.markers import Line
-from hpcflow.site.model import Site
-from hpcflow.site.shape import Shape
+from hpcflow.instance.markers import LogLine
+from hpcflow.site.model import Shape, Site
 
 MAX_PARCEL = 2048  # tasks
 
 
-class Brief(Struct, omit_defaults=True):
+class RunnerConfig(Struct, omit_defaults=True):
     """Read by each runner of an array as it starts."""
 
     site: Site
@@ -26,10 +25,11 @@ class Brief(Struct, omit_defaults=True):
     shape: Shape
     cores: int  # how many of the shape's it may use
     time: float  # the job's limit
-    pace: float  # see `hpcflow.instance.pacing`
+    pace: float  # see `hpcflow.instance.timing`
+    format: int = 1
 
 
-class Product(Struct, array_like=True, gc=False):
+class ProducedFile(Struct, array_like=True, gc=False):
     """A producer's file, which must be seen whole before its consumer starts."""
 
     producer: int
@@ -37,20 +37,20 @@ class Product(Struct, array_like=True, gc=False):
     size: int
 
 
-class Item(Struct, omit_defaults=True, gc=False):
+class TaskSpec(Struct, omit_defaults=True, gc=False):
     """One attempt of one task."""
 
     task: int
     group: int = 0  # an index into the parcel's groups
-    chained: bool = False  # the item before it is a producer of it
+    chained: bool = False  # the task before it in the parcel is a producer of it
     attempt: int = 1
-    restarts: int = 0
-    in_place: bool = False
+    restarts: int = 0  # how many attempts ended with "restart"
+    in_place: bool = False  # this attempt is such a restart
     dirty: bool = False  # an earlier attempt may have used the folder
-    anew: bool = False  # its checkpoint is not to be used
+    discard_checkpoint: bool = False  # its checkpoint belongs to an earlier definition
     values: tuple[tuple[Key, Delivered], ...] = ()
-    products: tuple[Product, ...] = ()
-    skipped: tuple[str, ...] = ()
+    products: tuple[ProducedFile, ...] = ()
+    skipped: tuple[str, ...] = ()  # the names of its producers that did not succeed
 
 
 class Parcel(Struct, omit_defaults=True):
@@ -58,12 +58,12 @@ class Parcel(Struct, omit_defaults=True):
 
     resources: Resources
     groups: list[Group]
-    items: list[Item]
+    items: list[TaskSpec]
     pace: float
     span: float  # about how long it should take
 
 
-class Label(NamedTuple):
+class ParcelName(NamedTuple):
     """A parcel's file name, from which a runner can tell whether it fits."""
 
     pool: str
@@ -79,32 +79,36 @@ class Label(NamedTuple):
         return "-".join(map(str, self))
 
     @classmethod
-    def parse(cls, name: str) -> Label:
+    def parse(cls, name: str) -> ParcelName:
         pool, *numbers = name.split("-")
         return cls(pool, *map(int, numbers))
 
 
-class Adopted(Line):
+class Adopted(LogLine, tag="adopted"):
     """A new head has taken over: parcels of earlier epochs are not to be claimed."""
 
     epoch: int
 
 
-class Deliver(Line):
+class Deliver(LogLine, tag="deliver"):
+    """Values that a task watches."""
+
     task: int
     values: list[tuple[Key, Delivered]]
     answered: int  # the number of the last `Watching` that this takes into account
 
 
-class Kill(Line):
+class Kill(LogLine, tag="kill"):
+    """End these tasks, or return them if they have not started."""
+
     tasks: list[int]
 
 
-class Leave(Line):
+class Leave(LogLine, tag="leave"):
     """Finish what is running, and claim nothing more."""
 
 
-class Stop(Line):
+class Stop(LogLine, tag="stop"):
     """End everything now."""
 
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hpcflow.errors import HpcflowError
 from hpcflow.instance.files import await_file
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import RUN_VARIABLE, protect_from_others, read_environment, require_own
-from hpcflow.instance.messages import Brief
+from hpcflow.instance.messages import RunnerConfig
 from hpcflow.runner.runner import Runner
+from hpcflow.util.errors import HpcflowError
 
 PATIENCE = 60
 
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
     path = f"{layout.jobs}/{token}.json"
     await_file(path, 1, PATIENCE)
     with open(path, "rb") as file:
-        brief = msgspec.json.decode(file.read(), type=Brief)
+        brief = msgspec.json.decode(file.read(), type=RunnerConfig)
     Runner(layout, token, brief).run()
 
 

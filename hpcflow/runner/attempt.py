@@ -9,37 +9,30 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from hpcflow.errors import HpcflowError
-from hpcflow.graph.context import Context, Outcome
+from hpcflow.graph.context import Context
+from hpcflow.graph.front_end import find_entry
 from hpcflow.graph.model import REPLICA_MASK, Group
+from hpcflow.graph.outcomes import SUCCESS, Outcome
 from hpcflow.graph.values import END, Delivered, Key, Value
 from hpcflow.instance import markers
 from hpcflow.instance.files import DISK_FULL, await_file
-from hpcflow.instance.messages import Item
+from hpcflow.instance.messages import TaskSpec
 from hpcflow.runner.exits import disk_is_full
 from hpcflow.runner.folders import checkpoint_stamp, set_aside, size_of
 from hpcflow.runner.shift import Shift, Unjudged, outliving
 from hpcflow.runner.wire import Pause, Wake
+from hpcflow.util.errors import HpcflowError
 
 if TYPE_CHECKING:
     from resource import struct_rusage
 
 MAX_ERROR = 16_000
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
-
-
-Entry = Callable[[Context], Outcome | None]
-
-
-def find_entry(name: str) -> Entry:
-    module, _, function = name.partition(":")
-    entry: Entry = getattr(sys.modules.get(module) or __import__(module, fromlist=[function]), function)
-    return entry
 
 
 def call_entry(ctx: Context) -> Outcome | None:
@@ -53,7 +46,7 @@ def call_entry(ctx: Context) -> Outcome | None:
 class Attempt:
     rank = 0
 
-    def __init__(self, shift: Shift, group: Group, item: Item) -> None:
+    def __init__(self, shift: Shift, group: Group, item: TaskSpec) -> None:
         self._shift, self._link, self._item, self._task = shift, shift.link, item, item.task
         self.group, self.resources, self.root = group, shift.resources, shift.layout.root
         self.replica = item.task & REPLICA_MASK
@@ -87,7 +80,7 @@ class Attempt:
         """Run the task and report it. Returns its outputs if it succeeded."""
         item, group, link = self._item, self.group, self._link
         at, began, cpu = round(time.time(), 3), time.monotonic(), time.process_time()
-        stamp = checkpoint_stamp(self._checkpoint) if item.attempt > 1 and not item.anew else ""
+        stamp = checkpoint_stamp(self._checkpoint) if item.attempt > 1 and not item.discard_checkpoint else ""
         link.send(markers.Started(item.task, at, stamp))
         purged: tuple[int, ...] = ()
         try:
@@ -97,7 +90,7 @@ class Attempt:
                 purged = tuple({product.producer: None for product in gone})
                 outcome = Outcome("input", error=f"{self.root}/{gone[0].path} has gone, or is cut short.")
             else:
-                outcome = self._call() or markers.SUCCESS
+                outcome = self._call() or SUCCESS
         except Unjudged as stop:
             outcome = stop.outcome
         except BaseException as error:
@@ -144,7 +137,7 @@ class Attempt:
         aside = f"{self._shift.layout.attempts}/{self._relative}/{max(1, self.attempt - 1)}"
         if self._relative and not self.group.shares_folder:
             set_aside(self.folder, aside)
-        if self._relative and self._item.anew:
+        if self._relative and self._item.discard_checkpoint:
             set_aside(self._checkpoint, f"{aside}-checkpoint")
 
     # The Context
@@ -161,7 +154,7 @@ class Attempt:
         return found
 
     def communicator(self) -> Any:
-        from hpcflow.runner.launching.world import lone_communicator
+        from hpcflow.launch.world import lone_communicator
 
         return lone_communicator()
 
@@ -194,7 +187,7 @@ class Attempt:
 
     def output(self, name: str, value: Value) -> None:
         self._outputs[self.group.name, name] = value
-        self._link.send(markers.Output(self._task, name, value))
+        self._link.send(markers.OutputSet(self._task, name, value))
 
     def create(self, groups: Iterable[Group]) -> None:
         self._link.send(markers.Created(self._task, list(groups)))
@@ -211,11 +204,11 @@ class Attempt:
         deadline = None if timeout is None else time.monotonic() + timeout
         while self._answered < self._asked or not (any(key in values for key in keys) if keys else arrived):
             left = None if deadline is None else max(0, deadline - time.monotonic())
-            firm = left is None and self._answered == self._asked
+            indefinite = left is None and self._answered == self._asked
             with contextlib.suppress(ValueError, OSError):
                 sys.stdout.flush()
             named = list(keys) if len(keys) <= 100 else []  # the head then takes any watched value
-            self._link.send(Pause(markers.Blocked(self._task, named, self._seen, firm), left))
+            self._link.send(Pause(markers.Blocked(self._task, named, self._seen, indefinite), left))
             wake = self._link.next_order()
             assert isinstance(wake, Wake)
             for letter in wake.mail:

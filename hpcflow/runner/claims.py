@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from hpcflow.instance.layout import Layout
-from hpcflow.instance.messages import Label
+from hpcflow.instance.messages import ParcelName
 
 
 class Claims:
@@ -13,19 +13,19 @@ class Claims:
         self._folder, self._prefix, self._runner = layout.parcels, f"{pool}-", runner
         self.epoch = epoch  # the latest head's
 
-    def on_offer(self) -> list[Label]:
+    def on_offer(self) -> list[ParcelName]:
         """Deep and large work first, and otherwise in an order of this runner's own."""
         names = (
             name for name in os.listdir(self._folder) if name.startswith(self._prefix) and "." not in name
         )
-        labels = [Label.parse(name) for name in names]
+        labels = [ParcelName.parse(name) for name in names]
         self.epoch = max([self.epoch, *(label.epoch for label in labels)])
         return sorted(
             (label for label in labels if label.epoch == self.epoch),
             key=lambda label: (-label.depth, -label.gpus, -label.cores, hash((self._runner, label.number))),
         )
 
-    def claim(self, label: Label) -> bytes | None:
+    def claim(self, label: ParcelName) -> bytes | None:
         # Within one folder: across folders, Lustre may take a global lock.
         offered = f"{self._folder}/{label}"
         mine = f"{offered}.{self._runner}"

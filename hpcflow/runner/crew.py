@@ -12,9 +12,9 @@ from typing import Literal
 
 from msgspec import Raw
 
+from hpcflow.graph.front_end import find_entry
 from hpcflow.instance.markers import Marker
-from hpcflow.instance.messages import PARCELS, Label, Parcel
-from hpcflow.runner.attempt import find_entry
+from hpcflow.instance.messages import PARCELS, Parcel, ParcelName
 from hpcflow.runner.lane import Lane
 from hpcflow.runner.link import Setting
 from hpcflow.runner.process import WorkerProcess
@@ -55,14 +55,14 @@ class Crew:
         for worker in self.lanes:
             worker.board.lease = until
 
-    def has_room_for(self, label: Label) -> bool:
+    def has_room_for(self, label: ParcelName) -> bool:
         """A task that waits still holds its memory and GPUs. Only deeper work may borrow those."""
         holding = [lane.slot for lane in self._lending if lane.depth >= label.depth]
         memory = label.memory and label.memory + sum(slot.memory for slot in holding)
         gpus = label.gpus and label.gpus + sum(len(slot.gpus) for slot in holding)
         return self.room.fits(label.cores, memory, gpus)
 
-    def start(self, label: Label, data: bytes, fresh: bool, now: float) -> Parcel:
+    def start(self, label: ParcelName, data: bytes, fresh: bool, now: float) -> Parcel:
         parcel = PARCELS.decode(data)
         slot = self.room.take(label.cores, label.memory, label.gpus)
         # Libraries read their thread count and GPUs once, when they are imported.

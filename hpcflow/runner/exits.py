@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 
-from hpcflow.graph.context import Outcome, Reason
+from hpcflow.graph.outcomes import Outcome, Reason
 from hpcflow.instance.files import DISK_FULL
 
 _BY_SIGNAL: dict[int, Reason] = {

@@ -12,8 +12,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from hpcflow.graph.context import STDERR, STDOUT, Outcome, Reason
+from hpcflow.graph.context import STDERR, STDOUT
 from hpcflow.graph.model import REPLICA_MASK, Group
+from hpcflow.graph.outcomes import Outcome, Reason
 from hpcflow.instance import markers
 from hpcflow.instance.logs import write_all
 from hpcflow.instance.messages import Deliver, Parcel
@@ -21,7 +22,7 @@ from hpcflow.runner.exits import outcome_of
 from hpcflow.runner.link import Setting
 from hpcflow.runner.process import WorkerProcess
 from hpcflow.runner.wire import Idle, Pause, Report, Slot, Wake
-from hpcflow.units import NEVER
+from hpcflow.util.units import NEVER
 
 WORTH_TELLING = 0.05  # a start or a wait that is over sooner leaves no marker
 KILL_WAIT = 10.0  # between SIGTERM and SIGKILL
@@ -69,7 +70,7 @@ class Lane:
     def handle(self, report: Report, now: float) -> None:
         if type(report) is markers.Started:
             self._current, self._started_at, self._untold = report, now, [report]
-            if report.checkpoint or self.parcel.items[self.places[report.task]].anew:
+            if report.checkpoint or self.parcel.items[self.places[report.task]].discard_checkpoint:
                 self._tell_untold()
         elif type(report) is markers.Finished:
             self._finish(report)
@@ -83,7 +84,7 @@ class Lane:
         elif type(report) is markers.Returned:
             self._return([task for task in report.tasks if task in self.places])
         else:
-            self._has_output |= type(report) is markers.Output
+            self._has_output |= type(report) is markers.OutputSet
             self._tell(report)  # type: ignore[arg-type]
 
     def wants_slot(self, now: float) -> bool:

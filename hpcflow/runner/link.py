@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.logs import encode_lines, write_all
-from hpcflow.instance.messages import Brief
+from hpcflow.instance.messages import RunnerConfig
 from hpcflow.runner.exits import OomCounter
 from hpcflow.runner.sessions import signal_session
 from hpcflow.runner.wire import ORDERS, Board, Order, Report
@@ -24,7 +24,12 @@ class Setting:
     """What holds for the whole job."""
 
     def __init__(
-        self, layout: Layout, brief: Brief, job_end: float, open_files: tuple[int, int], oom: OomCounter
+        self,
+        layout: Layout,
+        brief: RunnerConfig,
+        job_end: float,
+        open_files: tuple[int, int],
+        oom: OomCounter,
     ) -> None:
         self.layout, self.brief, self.oom = layout, brief, oom
         self.job_end = job_end  # by the monotonic clock

@@ -8,11 +8,11 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from hpcflow.graph.context import Outcome
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.instance.logs import LogWriter
-from hpcflow.instance.markers import Cancelling, Created, Finished, Marker, Output, Provisional, Tolerating
-from hpcflow.instance.pacing import Allowance
-from hpcflow.units import NEVER
+from hpcflow.instance.markers import Cancelling, Created, Finished, Marker, OutputSet, Provisional, Tolerating
+from hpcflow.instance.timing import Allowance
+from hpcflow.util.units import NEVER
 
 RING_DELAY = 0.02
 LOST = Outcome("lost")
@@ -44,7 +44,7 @@ class Reporter:
                     self._due.append(Provisional(marker.task, marker))
             elif marker.outcome.reason not in ("lost", "cancelled"):
                 delay = self._grace
-        elif self._held and isinstance(marker, Output | Created | Tolerating | Cancelling):
+        elif self._held and isinstance(marker, OutputSet | Created | Tolerating | Cancelling):
             self._spoken.add(marker.task)
         if delay or self._held:
             self._held.append((now + delay if delay else 0, marker))
@@ -77,7 +77,9 @@ class Reporter:
         if self._due:
             self._log.append(self._due)
             # While every slot has work, waking the head for each short task would only slow them.
-            routine = busy and all(type(marker) is Finished or type(marker) is Output for marker in self._due)
+            routine = busy and all(
+                type(marker) is Finished or type(marker) is OutputSet for marker in self._due
+            )
             self._ring_at = min(self._ring_at, now + RING_DELAY if routine else now)
             self._due, self._unflushed, self.written_at = [], True, now
         if self._ring_at <= (now if busy else now + RING_DELAY):

@@ -12,19 +12,20 @@ from typing import Literal
 
 import msgspec
 
-from hpcflow.backend import BELL, JOB_END, JOB_ID, JOB_INDEX, NODE
-from hpcflow.instance import markers, messages, pacing
+from hpcflow.backend import JOB_END, JOB_ID, JOB_INDEX, NODE, WAKEUP_FDS
+from hpcflow.instance import markers, messages
+from hpcflow.instance import timing as pacing
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.logs import read_whole_lines
-from hpcflow.instance.messages import MESSAGES, Brief, Label
-from hpcflow.machine import visible_gpus
+from hpcflow.instance.messages import MESSAGES, ParcelName, RunnerConfig
 from hpcflow.runner.claims import Claims
 from hpcflow.runner.crew import Crew
 from hpcflow.runner.exits import OomCounter
 from hpcflow.runner.link import Setting
 from hpcflow.runner.reporter import Reporter
 from hpcflow.runner.room import Room
-from hpcflow.units import NEVER
+from hpcflow.util.host import visible_gpus
+from hpcflow.util.units import NEVER
 
 SIGNAL_GRACE = {True: 0.05, False: 1.0}  # by whether the runner is local
 MOST_MISSES = 4  # claims that others win, after which the listing is too old to use
@@ -32,12 +33,12 @@ ORPHAN_IDLE = 2.0  # how long a local runner waits for work once its head has go
 
 
 class Runner:
-    def __init__(self, layout: Layout, token: str, brief: Brief) -> None:
+    def __init__(self, layout: Layout, token: str, brief: RunnerConfig) -> None:
         self.brief, self.timing, shape = brief, brief.site.timing, brief.shape
         self.now = self._news_at = self._idle_since = time.monotonic()
         index = int(os.environ.pop(JOB_INDEX))
         name = f"{token}.{index}.{os.urandom(4).hex()}"
-        bell = [int(pipe) for pipe in os.environ.pop(BELL, "").split(",") if pipe]
+        bell = [int(pipe) for pipe in os.environ.pop(WAKEUP_FDS, "").split(",") if pipe]
         self._bell = bell[0] if bell else None
         self._alarm, trigger = os.pipe()
         for pipe in (*bell, self._alarm, trigger):
@@ -234,7 +235,7 @@ class Runner:
             self._why_leaving = "time"
         self._fresh &= not crew.lanes
 
-    def _has_time_for(self, label: Label) -> bool:
+    def _has_time_for(self, label: ParcelName) -> bool:
         if self._fresh:
             return label.seconds <= (self.brief.time or NEVER) or self.brief.time >= (
                 self.brief.shape.max_time or NEVER

@@ -10,14 +10,15 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hpcflow.graph.context import STDERR, STDOUT, Outcome
+from hpcflow.graph.context import STDERR, STDOUT
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.resources import Resources
 from hpcflow.instance.files import DISK_FULL
-from hpcflow.machine import GPU_VARIABLES
 from hpcflow.runner.exits import disk_is_full, outcome_of
 from hpcflow.runner.link import Link
 from hpcflow.runner.sessions import signal_group
 from hpcflow.runner.wire import Slot
+from hpcflow.util.host import GPU_VARIABLES
 
 if TYPE_CHECKING:
     from resource import struct_rusage
@@ -43,7 +44,7 @@ class Shift:
     def __init__(self, link: Link, resources: Resources, slot: Slot) -> None:
         self.link, self.resources, self.slot = link, resources, slot
         self.layout, self.brief = link.setting.layout, link.setting.brief
-        self.patience = 0 if self.brief.site.backend == "fork" else self.brief.site.timing.grace
+        self.patience = 0 if self.brief.site.capabilities.one_host else self.brief.site.timing.grace
         cpus = str(min(resources.cpus, len(slot.cores)) if self.brief.shape.packs else resources.cpus)
         os.environ["HPCFLOW_CPUS"] = cpus
         os.environ.setdefault("OMP_NUM_THREADS", cpus)

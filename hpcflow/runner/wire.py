@@ -8,8 +8,8 @@ from typing import get_args
 import msgspec
 from msgspec import Raw, Struct
 
-from hpcflow.graph.context import Reason
-from hpcflow.instance.markers import Blocked, Line, Returned, TaskMarker
+from hpcflow.graph.outcomes import Reason
+from hpcflow.instance.markers import Blocked, LogLine, Returned, TaskMarker
 from hpcflow.instance.messages import Deliver
 
 
@@ -21,22 +21,22 @@ class Slot(Struct, frozen=True):
     gpus: tuple[str, ...]
 
 
-class Run(Line):
+class Run(LogLine, tag="run"):
     parcel: Raw
     slot: Slot
     fresh: bool  # the first task is to be started however little time is left
 
 
-class Wake(Line):
+class Wake(LogLine, tag="wake"):
     mail: list[Deliver]
 
 
-class Pause(Line):
+class Pause(LogLine, tag="pause"):
     blocked: Blocked
     timeout: float | None
 
 
-class Idle(Line):
+class Idle(LogLine, tag="idle"):
     """The worker will start no more of its parcel."""
 
     spoilt: bool = False  # a task left processes or threads behind

@@ -26,7 +26,7 @@ def _run(link: Link, order: Run) -> None:
     shift = Shift(link, parcel.resources, order.slot)
     kind = Attempt
     if not shift.is_plain:
-        from hpcflow.runner.launching.attempt import LaunchedAttempt
+        from hpcflow.launch.attempt import LaunchedAttempt
 
         kind = LaunchedAttempt
     seconds, job_end = parcel.resources.seconds, link.setting.job_end

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.site.model import Site
+from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 SHIPPED = os.path.join(os.path.dirname(__file__), "shipped")
 SITE_WIDE = "/etc/hpcflow/sites"

@@ -3,6 +3,8 @@
 A field here is a key of the site file: `reading` learns from its type how to read it.
 """
 
+from __future__ import annotations
+
 from typing import Literal
 
 from msgspec import Struct
@@ -11,6 +13,8 @@ from hpcflow.graph.resources import Software
 from hpcflow.site.amounts import JobTime, Seconds, Size
 from hpcflow.site.dask import Dask
 from hpcflow.site.launch import Launch
+
+LOCAL_BACKEND = "fork"  # the default, which also runs the tasks that stay beside the head
 
 
 class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -38,7 +42,7 @@ class Renamed(Struct, frozen=True):
 Options = dict[str, str | bool | Renamed]
 
 
-class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class NodeType(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What jobs can use of one kind of node."""
 
     cores: int = 0
@@ -47,7 +51,7 @@ class Node(Struct, frozen=True, kw_only=True, omit_defaults=True):
     count: int = 0
 
 
-class Queue(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Partition(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A partition, or a profile, whose settings are laid over a partition's."""
 
     partition: str = ""  # for a partition, the scheduler's name where that differs from ours
@@ -55,7 +59,7 @@ class Queue(Struct, frozen=True, kw_only=True, omit_defaults=True):
     qos: str = ""
     constraint: str = ""
     gpu_type: str = ""
-    nodes: tuple[Node, ...] = ()  # the usual kind first
+    nodes: tuple[NodeType, ...] = ()  # the usual kind first
     whole_nodes: bool | None = None
     default_memory: Size = 0  # for each core of a job that asks for none
     ask_memory: bool = False  # ask for that default outright
@@ -71,7 +75,7 @@ class Queue(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sbatch: Options = {}
 
 
-class Rule(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class TaskRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the tasks whose names match a pattern get, in place of what they ask for."""
 
     profile: str = ""
@@ -107,10 +111,18 @@ class Contact(Struct, frozen=True, kw_only=True, omit_defaults=True):
     accounts: tuple[str, ...] = ()  # the user's
 
 
+class Capabilities(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a backend's jobs behave. The engine asks these, and never which backend it has."""
+
+    one_host: bool = False  # jobs are processes beside the head: no queue, no partitions, no lag of files
+    owns_cores: bool = True  # a job on a whole node has all its cores, so tasks can be pinned to theirs
+    mpi_launcher: str = ""  # the scheduler's own, if its jobs have one
+
+
 class Site(Struct, kw_only=True, omit_defaults=True):
     name: str = ""
     description: str = ""
-    backend: str = "fork"
+    backend: str = LOCAL_BACKEND
     python: str = ""  # the Python to use on nodes; by default the head's
     account: str = ""
     qos: str = ""
@@ -119,14 +131,39 @@ class Site(Struct, kw_only=True, omit_defaults=True):
     sbatch: Options = {}
     limits: Limits = Limits()
     timing: Timing = Timing()
-    partitions: dict[str, Queue] = {}  # in order of preference
-    profiles: dict[str, Queue] = {}
-    tasks: dict[str, Rule] = {}  # by pattern of task names
+    partitions: dict[str, Partition] = {}  # in order of preference
+    profiles: dict[str, Partition] = {}
+    tasks: dict[str, TaskRule] = {}  # by pattern of task names
     head: HeadJob = HeadJob()
     launch: Launch = Launch()
     dask: Dask = Dask()
     slurm: Slurm = Slurm()
     contact: Contact = Contact()
+    capabilities: Capabilities = Capabilities()  # as its backend states them
 
 
-NOT_IN_FILES = ("contact",)
+NOT_IN_FILES = ("contact", "capabilities")
+
+
+class Shape(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
+    """What one runner holds. Tasks with equal shapes share runners. Zero means not stated."""
+
+    queue: str = ""  # the partition or profile that `submitted_jobs` counts jobs in
+    partition: str = ""  # a key of the site's partitions
+    profile: str = ""  # a key of the site's profiles
+    cpus: int = 1  # on each node
+    memory: int = 0  # on each node
+    gpus: int = 0  # on each node
+    nodes: int = 1  # that the runner's tasks span
+    ranks: int = 1  # in all, where the job is cut to one task's size
+    packs: bool = False  # the runner fills this room with tasks; otherwise it runs one at a time
+    local: bool = False  # beside the head, whatever the backend
+    min_time: float = 0
+    default_time: float = 0  # for a job whose tasks state no time
+    max_time: float = 0
+    submitted_jobs: int = 0  # this queue's own limit
+    max_nodes: int = 1  # the most nodes that a job may take in order to hold a runner on each
+
+    @property
+    def cores(self) -> int:
+        return self.cpus * self.nodes

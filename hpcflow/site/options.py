@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from hpcflow.errors import Problem, did_you_mean
 from hpcflow.site.model import Renamed
+from hpcflow.util.errors import Problem, did_you_mean
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 PLACEHOLDERS = (

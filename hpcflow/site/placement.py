@@ -7,15 +7,14 @@ from typing import Any, TypeVar
 
 from msgspec.structs import asdict, replace
 
-from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.graph.resources import Resources
-from hpcflow.site.model import Node, Queue, Site
-from hpcflow.site.shape import Shape
-from hpcflow.units import GIB, counted, format_size, format_time
+from hpcflow.site.model import NodeType, Partition, Shape, Site
+from hpcflow.util.errors import InputError, Problem, did_you_mean
+from hpcflow.util.units import GIB, counted, format_size, format_time
 
 SMALL_MEMORY = 2 * GIB  # a request up to this takes the partition's default, where that covers it
 DEFAULT_SPREAD = 16
-_UNSTATED = Queue()
+_UNSTATED = Partition()
 
 Limit = TypeVar("Limit", int, float)
 
@@ -25,7 +24,7 @@ def least(*limits: Limit) -> Limit:
     return min((limit for limit in limits if limit), default=0)
 
 
-def tailor(site: Site, group_name: str, resources: Resources) -> Resources:
+def apply_site_rules(site: Site, group_name: str, resources: Resources) -> Resources:
     """A group's resources after the site's rules for its name. Later rules win."""
     for pattern, rule in site.tasks.items():
         if fnmatchcase(group_name, pattern) or fnmatchcase(group_name, f"*.{pattern}"):
@@ -36,7 +35,7 @@ def tailor(site: Site, group_name: str, resources: Resources) -> Resources:
     return resources
 
 
-def overlay(base: Queue, top: Queue) -> Queue:
+def overlay(base: Partition, top: Partition) -> Partition:
     """`base`, with what `top` states in its place."""
     stated: dict[str, Any] = {
         key: value for key, value in asdict(top).items() if value != getattr(_UNSTATED, key)
@@ -45,9 +44,9 @@ def overlay(base: Queue, top: Queue) -> Queue:
     return replace(base, **stated)
 
 
-def settings(site: Site, partition: str, profile: str = "") -> Queue:
+def partition_settings(site: Site, partition: str, profile: str = "") -> Partition:
     """All that holds for a job: the site's settings, then its partition's, then its profile's."""
-    queue = Queue(
+    queue = Partition(
         partition=partition, account=site.account, qos=site.qos, setup=site.setup, sbatch=site.sbatch
     )
     queue = overlay(queue, site.partitions.get(partition, _UNSTATED))
@@ -60,7 +59,7 @@ def place(site: Site, resources: Resources) -> Shape:
     profile = resources.profile if resources.profile in site.profiles else ""
     obstacles = []
     for partition in _candidates(site, resources.profile):
-        queue = settings(site, partition, profile)
+        queue = partition_settings(site, partition, profile)
         shape = _fit(queue, resources)
         if isinstance(shape, Shape):
             own_limit = profile and site.profiles[profile].submitted_jobs
@@ -97,11 +96,11 @@ def _candidates(site: Site, asked: str) -> list[str]:
     return [name for name in dict.fromkeys([site.partition, *others]) if name] or [""]
 
 
-def _fit(queue: Queue, task: Resources) -> Shape | str:
+def _fit(queue: Partition, task: Resources) -> Shape | str:
     """The job for a task in one partition, or what stands in its way."""
     if queue.max_time and task.seconds > queue.max_time:
         return f"allows {format_time(queue.max_time)}"
-    kinds = queue.nodes or (Node(),)
+    kinds = queue.nodes or (NodeType(),)
     obstacle = ""
     # A task is spread over nodes only if no kind of node holds it whole.
     for kind in sorted(kinds, key=lambda kind: _nodes_needed(kind, task)):
@@ -119,7 +118,7 @@ def _fit(queue: Queue, task: Resources) -> Shape | str:
     return obstacle or "has nodes of " + " or ".join(dict.fromkeys(map(describe_node, kinds)))
 
 
-def _nodes_needed(kind: Node, task: Resources) -> int:
+def _nodes_needed(kind: NodeType, task: Resources) -> int:
     if task.nodes or kind.cores < task.cpus:
         return task.nodes or 1
     return -(-task.ranks // (kind.cores // task.cpus))
@@ -129,7 +128,7 @@ def _cores_on_each(task: Resources, nodes: int) -> int:
     return task.cpus * -(-task.ranks // nodes)
 
 
-def _holds(kind: Node, task: Resources, nodes: int) -> bool:
+def _holds(kind: NodeType, task: Resources, nodes: int) -> bool:
     return (
         (not kind.cores or _cores_on_each(task, nodes) <= kind.cores)
         and (not kind.memory or task.memory_bytes <= kind.memory)
@@ -137,7 +136,7 @@ def _holds(kind: Node, task: Resources, nodes: int) -> bool:
     )
 
 
-def _shape(queue: Queue, kind: Node, task: Resources, nodes: int) -> Shape:
+def _shape(queue: Partition, kind: NodeType, task: Resources, nodes: int) -> Shape:
     default_time = max(queue.default_time or queue.max_time, queue.min_time)
     shape = Shape(
         min_time=queue.min_time,
@@ -157,7 +156,7 @@ def _shape(queue: Queue, kind: Node, task: Resources, nodes: int) -> Shape:
     return replace(shape, cpus=cpus, memory=memory, gpus=task.gpus, nodes=nodes, ranks=task.ranks)
 
 
-def _memory(queue: Queue, kind: Node, asked: int, cpus: int) -> int:
+def _memory(queue: Partition, kind: NodeType, asked: int, cpus: int) -> int:
     """Round a request up, so that tasks with similar ones share runners."""
     if asked <= min(queue.default_memory * cpus, SMALL_MEMORY):
         return queue.default_memory * cpus if queue.ask_memory else 0
@@ -165,7 +164,7 @@ def _memory(queue: Queue, kind: Node, asked: int, cpus: int) -> int:
     return rounded and least(rounded, kind.memory)
 
 
-def describe_node(kind: Node) -> str:
+def describe_node(kind: NodeType) -> str:
     return ", ".join(_amounts(kind.cores, kind.memory, kind.gpus)) or "unknown size"
 
 

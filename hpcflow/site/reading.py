@@ -13,12 +13,12 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
-from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.site.loading import find_site
-from hpcflow.site.model import NOT_IN_FILES, Limits, Options, Queue, Renamed, Rule, Site, Timing
+from hpcflow.site.model import NOT_IN_FILES, Limits, Options, Partition, Renamed, Site, TaskRule, Timing
 from hpcflow.site.options import check_option
-from hpcflow.units import MIB, parse_size, parse_time
-from hpcflow.yaml_source import Map, Seq, read_yaml
+from hpcflow.util.errors import InputError, Problem, did_you_mean
+from hpcflow.util.units import MIB, parse_size, parse_time
+from hpcflow.yaml.source import Map, Seq, read_yaml
 
 MAX_EXTENDS = 20
 MAX_NUMBER = 10**18
@@ -27,7 +27,7 @@ _NEVER_ZERO = ("file_operations", "poll", "soonest_poll", "heartbeat", "silence"
 _BACKENDS = ("fork", "slurm", "dask")
 _SLURM_KEYS = {"account", "qos", "partition", "partitions", "profiles", "sbatch", "slurm"}
 # Where a key belongs, for one that is written in the wrong place.
-_HOMES = {"limits": Limits, "timing": Timing, "partitions: NAME": Queue}
+_HOMES = {"limits": Limits, "timing": Timing, "partitions: NAME": Partition}
 
 
 def read_site(path: str) -> Site:
@@ -120,7 +120,7 @@ class _Reader:
                 fix = did_you_mean(str(value), arguments, f"Choose one of: {', '.join(arguments)}.")
                 raise _Mistake(f"{value!r} is not a choice.", fix)
             return value
-        if kind is Rule and isinstance(value, str):
+        if kind is TaskRule and isinstance(value, str):
             self.places[(*keys, "profile")] = where
             return {"profile": value}
         if origin is None and issubclass(kind, msgspec.Struct):
@@ -145,7 +145,7 @@ class _Reader:
         return data
 
     def entries(self, kind: Any, value: object, keys: tuple[str, ...], where: str) -> dict[str, Any]:
-        if kind is Queue and isinstance(value, Seq) and all(isinstance(name, str) for name in value):
+        if kind is Partition and isinstance(value, Seq) and all(isinstance(name, str) for name in value):
             return {name: {} for name in value}
         source = _mapping(value, "NAME: ...")
         entries = {
@@ -153,7 +153,7 @@ class _Reader:
             for key, item in source.items()
         }
         # A partition's name alone lists it, and leaves the rest to the cluster.
-        return {key: item or {} for key, item in entries.items()} if kind is Queue else entries
+        return {key: item or {} for key, item in entries.items()} if kind is Partition else entries
 
     def options(self, source: Map, keys: tuple[str, ...]) -> dict[str, Any]:
         options = {}
@@ -205,7 +205,7 @@ def _is_heading(kind: Any) -> bool:
 def _fix_for_key(key: str, known: list[str], inside: type) -> str:
     spelled = key.lower().replace("-", "_").replace(" ", "_")
     if spelled not in known:
-        if inside in (Site, Queue) and spelled in ("cores", "cpus", "memory", "gpus"):
+        if inside in (Site, Partition) and spelled in ("cores", "cpus", "memory", "gpus"):
             return "A node's size goes under a partition's `nodes`, as in `nodes: {cores: 64, memory: 250G}`."
         for heading, home in _HOMES.items():
             if inside is Site and spelled in home.__struct_fields__:

@@ -9,7 +9,7 @@ import msgspec
 import yaml
 
 from hpcflow.site.model import NOT_IN_FILES, Site
-from hpcflow.units import GIB, MIB
+from hpcflow.util.units import GIB, MIB
 
 _EXPLAINED = {
     "limits": "A limit that is missing here is learnt from the scheduler's refusals.",

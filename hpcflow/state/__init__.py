@@ -1,1 +1,1 @@
-"""A run's state: the sum of its journal. Pure, and shared by the head and the views."""
+"""A run's state, as the sum of its journal. The head and the views share it."""

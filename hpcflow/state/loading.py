@@ -10,16 +10,17 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from hpcflow.instance.epochs import journal_path, list_heads, read_began
+from hpcflow.instance.epochs import journal_path, list_heads, read_head_started
 from hpcflow.instance.files import write_whole
-from hpcflow.instance.journal import RECORDS, Heard, Record
+from hpcflow.instance.journal import RECORDS, MarkersRead, Record
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.logs import read_lines
 from hpcflow.instance.markers import MARKERS
-from hpcflow.state.run import RunState
+from hpcflow.state.apply import apply
+from hpcflow.state.run_state import RunState
 
 # A snapshot only saves time. Raise this when RunState changes: older snapshots are then passed over.
-SNAPSHOT_VERSION = 1
+SNAPSHOT_VERSION = 2
 
 
 class Position(NamedTuple):
@@ -43,13 +44,16 @@ def save_snapshot(layout: Layout, state: RunState, position: Position) -> int:
 
 
 def journals(layout: Layout) -> dict[int, float]:
-    """The heads' logs that count, oldest first, each with how much of it counts."""
+    """The epochs whose journals count, oldest first, each with how many of its bytes count.
+
+    A head that was taken for dead may write more, so each journal says where the previous one ends.
+    """
     chain: dict[int, float] = {}
     expected, size = None, float("inf")
     for epoch in reversed(list_heads(layout)[0]):
-        if expected in (None, epoch) and (began := read_began(layout, epoch)):
+        if expected in (None, epoch) and (first := read_head_started(layout, epoch)):
             chain[epoch] = size
-            expected, size = began.previous_epoch, began.previous_size
+            expected, size = first.record.previous_epoch, first.record.previous_size
     return dict(reversed(chain.items()))
 
 
@@ -57,6 +61,8 @@ def read_journal(layout: Layout, start: Position = START) -> Iterator[tuple[list
     """The run's records in batches, each with the position after it."""
     for epoch, limit in journals(layout).items():
         offset = start.size if epoch == start.epoch else 0
+        if epoch >= start.epoch and not offset and (first := read_head_started(layout, epoch)):
+            yield [first.record], Position(epoch, offset := first.size)
         while epoch >= start.epoch:
             records, offset = read_lines(journal_path(layout, epoch), offset, RECORDS, limit)
             if not records:
@@ -75,20 +81,20 @@ def load_state(layout: Layout) -> tuple[RunState, Position]:
             state, position = snapshot.state, snapshot.position
     for records, position in read_journal(layout, position):  # noqa: B007, B020
         for record in records:
-            state.apply(record)
-        state.graph.forget_news()
-    state.reviser.changes.clear()
+            apply(state, record)
+        state.graph.clear_events()
+    state.invalidator.changes.clear()
     return state, position
 
 
-def read_runner(layout: Layout, state: RunState, name: str) -> Heard | None:
+def read_runner(layout: Layout, state: RunState, name: str) -> MarkersRead | None:
     """What a runner has written that the state does not reflect."""
     runner = state.runners.get(name)
     lines, offset = read_lines(f"{layout.runners}/{name}", runner.offset if runner else 0, MARKERS)
-    return Heard(name, offset, lines) if lines else None
+    return MarkersRead(name, offset, lines) if lines else None
 
 
-def unheard(layout: Layout, state: RunState) -> Iterator[Heard]:
+def unread_markers(layout: Layout, state: RunState) -> Iterator[MarkersRead]:
     """The markers that no head has read. Apply each batch before asking for the next."""
     for name in os.listdir(layout.runners):
         while name not in state.departed and (heard := read_runner(layout, state, name)):

@@ -14,11 +14,11 @@ from typing import Any
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
-from hpcflow.usercode.sources import Sources
-from hpcflow.usercode.values import reduce_code
+from hpcflow.pytask.pickling import reduce_code
+from hpcflow.pytask.sources import Sources
+from hpcflow.util.errors import InputError, Problem
 
 BUNDLED = "(given in Python)"  # as the text of a setting, until a later --set replaces it
 

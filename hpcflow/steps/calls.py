@@ -10,27 +10,27 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw, Struct, json, msgpack
 
-from hpcflow.errors import did_you_mean
 from hpcflow.graph.model import Group, Need
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import END, Key, Value
 from hpcflow.instance.blobs import blob_path, store_blob
 from hpcflow.instance.files import stamp_of
+from hpcflow.pytask.fingerprints import fingerprint, fingerprint_plain
+from hpcflow.pytask.importing import is_importable
+from hpcflow.pytask.paths import within
+from hpcflow.pytask.pickling import Pending, Unsendable, as_json, pack, unpack
 from hpcflow.steps.config import config_digest
 from hpcflow.steps.fields import Field, fields_of
 from hpcflow.steps.naming import folder_of
 from hpcflow.steps.package_copies import packages_digest
 from hpcflow.steps.promise import PROMISES
-from hpcflow.usercode.fingerprints import fingerprint, fingerprint_plain
-from hpcflow.usercode.importing import is_importable
-from hpcflow.usercode.paths import within
-from hpcflow.usercode.values import Pending, Unsendable, as_json, pack, unpack
+from hpcflow.util.errors import did_you_mean
 
 if TYPE_CHECKING:
     from hpcflow.steps.execution import Execution
     from hpcflow.steps.step import Step
 
-STEP_ENTRY = "hpcflow.steps.step:run"
+STEP_ENTRY = "steps.step"
 _SHORT = 200
 _INT64 = 1 << 63
 
@@ -193,7 +193,7 @@ def create_chore(parent: Execution, entry: str, work: object, tolerant: bool = F
     """
     parent.files.clear()
     value, mark = pack(parent.root, work), fingerprint(work, parent.root)
-    kind = entry.rpartition(":")[2].removeprefix("run_")
+    kind = entry.partition(".")[2]
     name = f"{parent.ctx.name}.{kind}#{mark[:12]}"
     if name in parent.chores:
         return name

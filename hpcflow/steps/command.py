@@ -10,14 +10,14 @@ from enum import Enum
 from string import Formatter
 from typing import Any, ClassVar
 
-from hpcflow.errors import HpcflowError, did_you_mean
+from hpcflow.shell.steps_quoting import Line, split
+from hpcflow.shell.steps_ranks import KEEP_LAUNCHER, LAUNCHER, LAUNCHER_WORDS, run_script, with_launcher
 from hpcflow.steps.execution import Unsuccessful, current
 from hpcflow.steps.fields import Output, fields_of
 from hpcflow.steps.parsing import parse
-from hpcflow.steps.ranks import KEEP_LAUNCHER, LAUNCHER, LAUNCHER_WORDS, run_script, with_launcher
-from hpcflow.steps.shell import Line, split
 from hpcflow.steps.step import Step
 from hpcflow.steps.types import is_file, is_optional
+from hpcflow.util.errors import HpcflowError, did_you_mean
 
 SCRIPT = ".command.sh"  # a file, since an argument can hold only 128 KB
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
-from hpcflow.usercode.fingerprints import attribute_uses, fingerprint
+from hpcflow.pytask.fingerprints import attribute_uses, fingerprint
+from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 FOLDER = "configs"
 _ENDINGS = ".yaml", ".yml", ".json"
@@ -107,7 +107,7 @@ def read_config(folder: str) -> dict[Any, Any]:
 
 
 def _read_file(path: str) -> dict[Any, Any]:
-    from hpcflow.yaml_source import read_yaml
+    from hpcflow.yaml.source import read_yaml
 
     # YAML would read JSON too, but takes 1e-3 for text and refuses tabs.
     content = _read_json(path) if path.lower().endswith(".json") else read_yaml(path, times_as_text=True)
@@ -148,7 +148,7 @@ def dotted_settings(settings: dict[Any, Any], prefix: str = "") -> dict[str, tup
 def override(section: dict[Any, Any], key: Any, given: object) -> None:
     """Text is parsed, unless the setting was text. Raises ValueError."""
     from hpcflow.steps.parsing import parse
-    from hpcflow.yaml_source import parse_yaml
+    from hpcflow.yaml.source import parse_yaml
 
     old = section[key]
     if not isinstance(given, str):

@@ -7,16 +7,17 @@ from _thread import RLock
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from hpcflow.errors import HpcflowError
-from hpcflow.graph.context import Context, Outcome
+from hpcflow.graph.context import Context
 from hpcflow.graph.model import Group
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import Delivered, Key, Missing, Value
+from hpcflow.pytask.guard import guarded
+from hpcflow.pytask.importing import open_code
+from hpcflow.pytask.paths import noting_made_files
+from hpcflow.pytask.pickling import unpack
+from hpcflow.pytask.promised import closure, unpack_whole
 from hpcflow.steps.naming import Names
-from hpcflow.usercode.guard import guarded
-from hpcflow.usercode.importing import open_code
-from hpcflow.usercode.paths import noting_made_files
-from hpcflow.usercode.promised import closure, unpack_whole
-from hpcflow.usercode.values import unpack
+from hpcflow.util.errors import HpcflowError
 
 _VERB = " did not succeed: "
 

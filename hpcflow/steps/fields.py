@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
 
+from hpcflow.pytask.paths import Maker
+from hpcflow.pytask.pickling import Unsendable, pack, unpack
 from hpcflow.steps.promise import promise_of
 from hpcflow.steps.types import (
     is_optional,
@@ -16,8 +18,6 @@ from hpcflow.steps.types import (
     type_name,
     without_none,
 )
-from hpcflow.usercode.paths import Maker
-from hpcflow.usercode.values import Unsendable, pack, unpack
 
 if TYPE_CHECKING:
     from hpcflow.graph.values import Value

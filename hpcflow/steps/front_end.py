@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hpcflow.errors import InputError, Problem, did_you_mean
-from hpcflow.graph.front_end import Conclusion, Progress, Request
+from hpcflow.graph.front_end import Conclusion, Request, RunProgress
 from hpcflow.graph.model import NULL, Group
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Value
 from hpcflow.instance.layout import Layout
+from hpcflow.pytask.launch_folder import working_in
 from hpcflow.steps.bundle import BUNDLED
 from hpcflow.steps.calls import STEP_ENTRY, Template, decode_call
 from hpcflow.steps.config import config_files, dotted_settings, override, read_config, save_config
@@ -25,7 +25,7 @@ from hpcflow.steps.package_copies import copy_packages
 from hpcflow.steps.parsing import expectation, parse
 from hpcflow.steps.summary import summary
 from hpcflow.steps.types import mismatch, type_name
-from hpcflow.usercode.launch_folder import working_in
+from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 CONFIG_PREFIX = "config_."  # tells a setting from an input of the same name
 _AS_SENT = (
@@ -144,16 +144,16 @@ def load(request: Request) -> StepsWorkflow:
         return StepsWorkflow(request)
 
 
-def observe(root: str, progress: Progress) -> None:
+def observe(root: str, progress: RunProgress) -> None:
     """Steps write nothing while they run."""
 
 
-def conclude(root: str, progress: Progress, succeeded: bool) -> Conclusion:
+def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
     return Conclusion(summary(progress))
 
 
 def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
-    if group.entry.startswith("hpcflow.flowir."):  # a task of a Package
+    if group.front_end == "flowir":  # a task of a Package
         from hpcflow.flowir import front_end as flowir
 
         return flowir.describe(root, group, replica)

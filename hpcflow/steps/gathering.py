@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, overload
 
-from hpcflow.errors import HpcflowError
-from hpcflow.graph.context import Context, Outcome
+from hpcflow.graph.context import Context
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import END
+from hpcflow.pytask.pickling import Unsendable, pack, unpack
 from hpcflow.steps.calls import chore_of, create_chore
 from hpcflow.steps.execution import Execution, current, perform
 from hpcflow.steps.promise import promise_of
-from hpcflow.usercode.values import Unsendable, pack, unpack
+from hpcflow.util.errors import HpcflowError
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -31,9 +32,7 @@ def gather(items: Any, *, allow_failed: int = 0) -> Any:
     keyed = isinstance(items, Mapping)
     pairs = list(items.items() if keyed else enumerate(items))
     try:
-        name = create_chore(
-            current(), f"{__name__}:run_gather", (pairs, keyed, int(allow_failed)), tolerant=True
-        )
+        name = create_chore(current(), "steps.gather", (pairs, keyed, int(allow_failed)), tolerant=True)
     except Unsendable as error:
         raise TypeError(f"An item of gather() cannot be sent: {error}.") from None
     return promise_of((name, _SURVIVORS))

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.graph.front_end import Request
+from hpcflow.pytask.importing import Code, EndOfScript, activate, active_code
+from hpcflow.pytask.sources import read_sources
 from hpcflow.steps.bundle import Bundle, bundle_up, saved_bundle
 from hpcflow.steps.step import Step
-from hpcflow.usercode.importing import Code, EndOfScript, activate, active_code
-from hpcflow.usercode.sources import read_sources
+from hpcflow.util.errors import InputError, Problem
 
 _launched: type[Step] | None = None
 _received = Bundle()

@@ -7,13 +7,13 @@ from typing import ClassVar
 
 from msgspec import json
 
-from hpcflow.errors import HpcflowError, InputError, did_you_mean
 from hpcflow.graph.front_end import Request
 from hpcflow.graph.model import Group
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import END, Missing
 from hpcflow.instance.files import stamp_of, write_whole
 from hpcflow.instance.layout import Layout
+from hpcflow.pytask.importing import open_code
 from hpcflow.steps.command import assign_from_files
 from hpcflow.steps.execution import current
 from hpcflow.steps.fields import fields_of
@@ -21,7 +21,7 @@ from hpcflow.steps.naming import folder_of
 from hpcflow.steps.package_copies import copy_of, package_path, packages_digest
 from hpcflow.steps.step import Step
 from hpcflow.steps.types import is_optional
-from hpcflow.usercode.importing import open_code
+from hpcflow.util.errors import HpcflowError, InputError, did_you_mean
 
 
 class Package(Step):

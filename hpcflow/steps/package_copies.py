@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
-from hpcflow.usercode.fingerprints import attribute_uses, fingerprint_plain
+from hpcflow.pytask.fingerprints import attribute_uses, fingerprint_plain
+from hpcflow.util.errors import InputError, Problem
 
 if TYPE_CHECKING:
     from hpcflow.steps.package import Package

@@ -10,8 +10,8 @@ from enum import Enum
 from typing import Any
 
 from hpcflow.graph.values import Key
+from hpcflow.pytask.pickling import ATOMS, Pending
 from hpcflow.steps.execution import current
-from hpcflow.usercode.values import ATOMS, Pending
 
 _UNFETCHED = object()
 

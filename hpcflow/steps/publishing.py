@@ -7,18 +7,19 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hpcflow.errors import HpcflowError
-from hpcflow.graph.context import Context, Outcome
+from hpcflow.graph.context import Context
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
+from hpcflow.pytask.fingerprints import fingerprint_plain
+from hpcflow.pytask.paths import within
 from hpcflow.steps.calls import chore_of, create_chore
 from hpcflow.steps.execution import Execution, current, perform
 from hpcflow.steps.file import File
 from hpcflow.steps.naming import CLAIMS
 from hpcflow.steps.promise import PROMISES
-from hpcflow.units import MIB
-from hpcflow.usercode.fingerprints import fingerprint_plain
-from hpcflow.usercode.paths import within
+from hpcflow.util.errors import HpcflowError
+from hpcflow.util.units import MIB
 
 Path = str | os.PathLike[str]
 
@@ -29,7 +30,7 @@ def publish(files: Path | Iterable[Path] | Mapping[str, Path], folder: Path) -> 
     `files` is a file or folder, a list of them, a dict of them by their new names, or a promise of any
     of those. A file from an earlier run is replaced; two files of this run with one name are an error.
     """
-    create_chore(current(), f"{__name__}:run_publish", (_as_files(files), os.path.abspath(folder)))
+    create_chore(current(), "steps.publish", (_as_files(files), os.path.abspath(folder)))
 
 
 def _as_files(files: Any) -> Any:

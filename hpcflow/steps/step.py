@@ -7,17 +7,18 @@ import sys
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from hpcflow.errors import HpcflowError
-from hpcflow.graph.context import Context, Outcome
+from hpcflow.graph.context import Context
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Value
+from hpcflow.pytask.importing import open_code
+from hpcflow.pytask.pickling import Unsendable
 from hpcflow.steps.calls import decode_call, find_step, template_of
 from hpcflow.steps.config import Config, saved_config
 from hpcflow.steps.execution import Execution, current, perform
 from hpcflow.steps.fields import fields_of
 from hpcflow.steps.types import is_optional, with_files
-from hpcflow.usercode.importing import open_code
-from hpcflow.usercode.values import Unsendable
+from hpcflow.util.errors import HpcflowError
 
 if TYPE_CHECKING:
     from hpcflow.steps.file import File

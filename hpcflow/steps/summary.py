@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from hpcflow.graph.front_end import Progress
+from hpcflow.graph.front_end import RunProgress
 from hpcflow.graph.model import TaskState
 from hpcflow.steps.calls import STEP_ENTRY
 
 _RULE = "-" * 60
 
 
-def summary(progress: Progress) -> str:
+def summary(progress: RunProgress) -> str:
     states = b"".join(
         [progress.states_of(group.name) for group in progress.specs() if group.entry == STEP_ENTRY]
     )

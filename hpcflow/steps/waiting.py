@@ -8,11 +8,11 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from hpcflow.graph.values import END, Key, Missing
+from hpcflow.pytask.pickling import ATOMS, pack
 from hpcflow.steps.execution import current, failure
 from hpcflow.steps.fields import fields_of
 from hpcflow.steps.promise import PROMISES, value_of
 from hpcflow.steps.step import Step
-from hpcflow.usercode.values import ATOMS, pack
 
 T = TypeVar("T")
 

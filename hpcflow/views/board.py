@@ -5,8 +5,8 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 
-from hpcflow.state.tasks import DONE
-from hpcflow.units import counted, format_time
+from hpcflow.state.task_graph import DONE
+from hpcflow.util.units import counted, format_time
 from hpcflow.views.console import as_text
 from hpcflow.views.counts import by_label, not_done, tasks_in_words
 from hpcflow.views.screen import Screen

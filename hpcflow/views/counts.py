@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hpcflow.graph.model import TaskState
-from hpcflow.state.run import RunState
-from hpcflow.units import format_time
+from hpcflow.state.run_state import RunState
+from hpcflow.util.units import format_time
 from hpcflow.views.waiting import remote_jobs
 
 LABELS = [state.label for state in TaskState]

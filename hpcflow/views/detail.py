@@ -11,8 +11,8 @@ from hpcflow.graph.context import STDERR, STDOUT
 from hpcflow.graph.model import NULL, REPLICA_MASK
 from hpcflow.graph.resources import Resources, Software
 from hpcflow.graph.values import END, Value
-from hpcflow.state.tasks import NO_PARENT
-from hpcflow.units import counted, format_size, format_time
+from hpcflow.state.task_graph import NO_PARENT
+from hpcflow.util.units import counted, format_size, format_time
 from hpcflow.views.console import as_text, indented, one_line, show, shown_path
 from hpcflow.views.counts import LABELS, duration, tasks_in_words
 from hpcflow.views.facts import clock_time, facts_of
@@ -31,7 +31,7 @@ MARGIN = 11
 def show_task(run: Run, task: int) -> None:
     screen, history = Screen(sys.stdout), History(run, only=task)
     (facts,) = facts_of(run, history, [task])
-    listed, past = facts.listed, run.state.pasts.get(task)
+    listed, past = facts.listed, run.state.retry_states.get(task)
     why = why_waiting(run.state, task, lambda node: node.group.name) or listed.reason
     title = f"{screen.paint(one_line(listed.name), 'bold')}: {screen.paint(listed.state, listed.state)}"
     lines = [title + (f", {one_line(why)}" if why else "")]

@@ -6,8 +6,8 @@ import os
 
 from hpcflow.graph.context import STDOUT
 from hpcflow.instance.layout import Layout
-from hpcflow.state.run import RunState
-from hpcflow.units import counted, format_time
+from hpcflow.state.run_state import RunState
+from hpcflow.util.units import counted, format_time
 from hpcflow.views.console import as_text, indented, say, show, shown_path
 from hpcflow.views.counts import tasks_in_words
 
@@ -19,7 +19,7 @@ def show_ending(layout: Layout, state: RunState) -> int:
     """Print how a run ended, and return its exit code."""
     ended, stopping = state.ended, state.stopping
     assert ended
-    if state.pasts:
+    if state.retry_states:
         _show_failures(layout, state)
     for warning in ended.warnings:
         say(f"warning: {warning}")
@@ -61,10 +61,10 @@ def _show_failures(layout: Layout, state: RunState) -> None:
     from hpcflow.views.reading import folder_of
 
     found = find_causes(layout, state)
-    causes = [cause for cause in found if not cause.excused]
+    causes = [cause for cause in found if not cause.failure_allowed]
     for cause in causes[:MOST_CAUSES]:
         task, *others = cause.tasks
-        attempts, folder = state.pasts[task].attempts, folder_of(layout, state, task)
+        attempts, folder = state.retry_states[task].attempts, folder_of(layout, state, task)
         tries = f", after {attempts} attempts" if attempts > 1 else ""
         lines = [
             f"error: {state.graph.name_of(task)} failed{tries}: {cause.ending}",
@@ -78,6 +78,6 @@ def _show_failures(layout: Layout, state: RunState) -> None:
         say(as_text("\n".join(filter(None, lines))))
     if rest := sum(len(cause.tasks) for cause in causes[MOST_CAUSES:]):
         say(f"{rest:,} more failed otherwise. See: hpcflow ls {shown_path(layout.root)} --state failed")
-    if excused := sorted(task for cause in found if cause.excused for task in cause.tasks):
-        names = names_of(state, excused, MOST_NAMES)
-        say(f"{counted(len(excused), 'task')} failed, which the workflow allows: {names}")
+    if failure_allowed := sorted(task for cause in found if cause.failure_allowed for task in cause.tasks):
+        names = names_of(state, failure_allowed, MOST_NAMES)
+        say(f"{counted(len(failure_allowed), 'task')} failed, which the workflow allows: {names}")

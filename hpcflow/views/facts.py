@@ -9,9 +9,9 @@ from msgspec import Raw, Struct
 
 from hpcflow.graph.context import STDOUT
 from hpcflow.graph.model import REPLICA_MASK
+from hpcflow.graph.outcomes import describe
 from hpcflow.instance.markers import Finished
-from hpcflow.state.outcomes import describe
-from hpcflow.state.tasks import CANCELLED, DONE, FAILED, RUNNING, SKIPPED, Node
+from hpcflow.state.task_graph import CANCELLED, DONE, FAILED, RUNNING, SKIPPED, GraphNode
 from hpcflow.views.counts import LABELS
 from hpcflow.views.failures import MOST_LOGS, reason_of, tail
 from hpcflow.views.history import History
@@ -35,7 +35,7 @@ class Facts(Struct, gc=False):
     """Of a task and its last attempt."""
 
     task: int
-    node: Node
+    node: GraphNode
     listed: Listed
     started: float | None
     finished: Finished | None
@@ -51,14 +51,14 @@ def facts_of(
     run: Run, history: History, tasks: Iterable[int], with_logs: bool = False, large: bool = True
 ) -> Iterator[Facts]:
     """`with_logs` adds to a failure's reason what the task wrote to stderr."""
-    graph, pasts, logs = run.graph, run.state.pasts, MOST_LOGS if with_logs else 0
+    graph, retry_states, logs = run.graph, run.state.retry_states, MOST_LOGS if with_logs else 0
     node = output = None
     for task in tasks:
         if node is None or not 0 <= task - node.first < len(node.states):
             node = graph.node_of(task)
             output = output_of(run.layout, node, large)
         assert output is not None
-        now, past = node.states[task & REPLICA_MASK], pasts.get(task)
+        now, past = node.states[task & REPLICA_MASK], retry_states.get(task)
         attempts = history.attempts.get(task)
         last = attempts[-1] if attempts else None
         finished = last.finished if last else None

@@ -7,11 +7,11 @@ import os
 import re
 
 from hpcflow.graph.context import STDERR
+from hpcflow.graph.outcomes import describe
 from hpcflow.graph.values import END
 from hpcflow.instance.layout import Layout
-from hpcflow.state.outcomes import describe
-from hpcflow.state.run import RunState
-from hpcflow.state.tasks import FAILED
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import FAILED
 from hpcflow.views.console import as_text, one_line
 from hpcflow.views.reading import folder_of
 
@@ -26,11 +26,11 @@ _NUMBER = r"0x[0-9a-fA-F]+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b|-?\d+(?:\.\d+)?(?:[eE][-
 class Cause:
     """Tasks that failed in one way. The words are those of the first."""
 
-    def __init__(self, ending: str, error: str, stderr: str, excused: bool) -> None:
+    def __init__(self, ending: str, error: str, stderr: str, failure_allowed: bool) -> None:
         self.ending = ending  # in one line
         self.error = error  # what there is to add, such as a traceback
         self.stderr = stderr
-        self.excused = excused  # the workflow allows it
+        self.failure_allowed = failure_allowed  # the workflow allows it
         self.tasks: list[int] = []
 
     @property
@@ -46,7 +46,7 @@ def find_causes(layout: Layout, state: RunState) -> list[Cause]:
     logs = 0
     failed = failed_tasks(state)
     for task in failed:
-        node, outcome = graph.node_of(task), state.pasts[task].outcome
+        node, outcome = graph.node_of(task), state.retry_states[task].outcome
         assert outcome
         ending, error, folder = describe(outcome), outcome.error.strip(), folder_of(layout, state, task)
         stderr = None
@@ -58,16 +58,21 @@ def find_causes(layout: Layout, state: RunState) -> list[Cause]:
             said, stderr = [], ""
             ending += f" (only the first {MOST_LOGS:,} logs were read)"
         words = _general("\n".join(said), graph.name_of(task), folder) if said else ""
-        key = (node.excused, "" if error else ending, words or node.group.kind or node.group.name)
+        key = (node.failure_allowed, "" if error else ending, words or node.group.kind or node.group.name)
         if key not in causes:
             stderr = tail(f"{folder}/{STDERR}") if stderr is None else stderr
-            causes[key] = Cause(ending, error, stderr, node.excused)
+            causes[key] = Cause(ending, error, stderr, node.failure_allowed)
         causes[key].tasks.append(task)
     parents = {graph.node_of(task).parent for task in failed}
 
     def rank(cause: Cause) -> tuple[int, ...]:
         end = graph.node_of(cause.tasks[0]).values.get(END)
-        return cause.excused, parents.issuperset(cause.tasks), -len(cause.tasks), end.order if end else 0
+        return (
+            cause.failure_allowed,
+            parents.issuperset(cause.tasks),
+            -len(cause.tasks),
+            end.order if end else 0,
+        )
 
     return sorted(causes.values(), key=rank)
 
@@ -76,7 +81,7 @@ def failed_tasks(state: RunState) -> list[int]:
     graph = state.graph
     return sorted(
         task
-        for task in state.pasts
+        for task in state.retry_states
         if task in graph.tasks_of(node := graph.node_of(task))
         and graph.state_of(task) == FAILED
         and node.listed
@@ -85,7 +90,7 @@ def failed_tasks(state: RunState) -> list[int]:
 
 def reason_of(layout: Layout, state: RunState, task: int) -> str:
     """Why a task's last attempt did not succeed, in one line, with what it said itself."""
-    past = state.pasts.get(task)
+    past = state.retry_states.get(task)
     if not (past and past.outcome):
         return ""
     stderr = "" if past.outcome.error else tail(f"{folder_of(layout, state, task)}/{STDERR}")

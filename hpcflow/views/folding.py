@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from hpcflow.graph.model import GROUP_SHIFT, TaskState
-from hpcflow.state.tasks import NO_PARENT, Node, TaskGraph
+from hpcflow.state.task_graph import NO_PARENT, GraphNode, TaskGraph
 
 SAMPLES = 8
 
@@ -15,7 +15,7 @@ SAMPLES = 8
 class Fold:
     def __init__(self, kind: str, parent: Fold | None, hidden: bool) -> None:
         self.kind, self.parent, self.hidden = kind, parent, hidden
-        self.nodes: list[Node] = []
+        self.nodes: list[GraphNode] = []
         self.states: list[bytearray] = []  # those of the nodes themselves, which change in place
 
     @property
@@ -59,11 +59,11 @@ class Folds:
             if fold is None:
                 fold = by_key[key] = _ancestor(parent, group.kind) or Fold(group.kind, parent, group.hidden)
             by_number.append(fold)
-            if not node.retired:
+            if not node.removed:
                 fold.nodes.append(node)
                 fold.states.append(node.states)
 
-    def _own_name(self, node: Node) -> str:
+    def _own_name(self, node: GraphNode) -> str:
         """Without its parent's."""
         return node.group.name.removeprefix(
             "" if node.parent == NO_PARENT else self._graph.name_of(node.parent)

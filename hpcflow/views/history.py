@@ -8,13 +8,13 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hpcflow.graph.outcomes import describe
 from hpcflow.instance.epochs import journal_path
-from hpcflow.instance.journal import RECORDS, Heard, Record
+from hpcflow.instance.journal import RECORDS, MarkersRead, Record
 from hpcflow.instance.logs import decode_prefix, read_lines
 from hpcflow.instance.markers import MARKERS, Alive, Blocked, Finished, Hello, Leaving, Parked, Started
 from hpcflow.state.loading import journals
-from hpcflow.state.outcomes import describe
-from hpcflow.state.tasks import RUNNING
+from hpcflow.state.task_graph import RUNNING
 from hpcflow.views.reading import Run
 
 
@@ -44,7 +44,7 @@ class History:
         self.last_seen: dict[str, float] = {}  # when each runner last gave the time
         self._open: dict[tuple[int, str], Attempt] = {}
         for record in _records(run, b"" if only is None else b'"task":%d' % only):
-            if type(record) is Heard:
+            if type(record) is MarkersRead:
                 self._hear(record)
         for attempt in self._open.values():
             if attempt is self.attempts[attempt.task][-1] and run.graph.state_of(attempt.task) == RUNNING:
@@ -52,9 +52,9 @@ class History:
         for attempt in () if only is None else self.attempts.get(only, ()):
             if attempt.runner not in self.hellos:
                 first = read_lines(f"{run.layout.runners}/{attempt.runner}", 0, MARKERS, end=4096)[0][:1]
-                self._hear(Heard(attempt.runner, 0, first))
+                self._hear(MarkersRead(attempt.runner, 0, first))
 
-    def _hear(self, heard: Heard) -> None:
+    def _hear(self, heard: MarkersRead) -> None:
         runner, unfinished = heard.runner, self._open
         for marker in heard.markers:
             if type(marker) is Finished:
@@ -94,7 +94,7 @@ def _records(run: Run, needle: bytes) -> Iterator[Record]:
         while records:
             yield from records
             records, offset = read_lines(path, offset, RECORDS, end)
-    yield from run.unheard
+    yield from run.unread_markers
 
 
 def _lines_with(needle: bytes, path: str, limit: float) -> Iterator[bytes]:

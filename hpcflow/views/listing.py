@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 
-from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.graph.model import NULL, REPLICA_MASK
 from hpcflow.instance.logs import encode_lines
-from hpcflow.state.tasks import DONE
-from hpcflow.units import format_size, format_time
+from hpcflow.state.task_graph import DONE
+from hpcflow.util.errors import InputError, Problem, did_you_mean
+from hpcflow.util.units import format_size, format_time
 from hpcflow.views.console import one_line, shortened, show, shown_path, write
 from hpcflow.views.counts import duration
 from hpcflow.views.facts import Facts, clock_time, facts_of, last_printed

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 
 from hpcflow.instance.layout import Layout
-from hpcflow.state.run import RunState
-from hpcflow.units import format_time
+from hpcflow.state.run_state import RunState
+from hpcflow.util.units import format_time
 from hpcflow.views.board import draw_board
 from hpcflow.views.screen import Screen
 from hpcflow.views.summary import Summariser, save_summary

@@ -9,10 +9,10 @@ import sys
 import time
 from collections.abc import Sequence
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.graph.context import STDERR
 from hpcflow.graph.model import REPLICA_MASK
-from hpcflow.state.tasks import DONE, FAILED
+from hpcflow.state.task_graph import DONE, FAILED
+from hpcflow.util.errors import InputError, Problem
 from hpcflow.views.console import as_text, one_line, say, write
 from hpcflow.views.counts import LABELS
 from hpcflow.views.facts import facts_of
@@ -72,7 +72,7 @@ def show_logs(run: Run, task: int, files: Sequence[str], attempt: int | None, fo
                 run = Run(run.layout)
                 look_at = now + max(1, 10 * (time.monotonic() - now))
             printer.print_news()
-        state, past = run.graph.state_of(task), run.state.pasts.get(task)
+        state, past = run.graph.state_of(task), run.state.retry_states.get(task)
         if (
             attempt is None
             and STDERR in files

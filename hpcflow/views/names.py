@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from hpcflow.errors import InputError, Problem, did_you_mean
-from hpcflow.state.tasks import Node, TaskGraph
+from hpcflow.state.task_graph import GraphNode, TaskGraph
+from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 MOST_GUESSES = 500  # comparing names is slow
 
@@ -56,7 +56,7 @@ def suggestion(graph: TaskGraph, typed: str) -> str:
     digits = typed[len(typed.rstrip("0123456789")) :]
     number = int(digits[:9] or 0)
 
-    def nearest(node: Node) -> str:
+    def nearest(node: GraphNode) -> str:
         return node.group.task_name(min(number, len(node.states) - 1))
 
     groups = list(graph.numbers)

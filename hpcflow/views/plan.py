@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from hpcflow.graph.front_end import Workflow
-from hpcflow.units import counted
+from hpcflow.util.units import counted
 from hpcflow.views.console import as_text, say, show
 
 MOST_PRODUCERS = 4

@@ -11,8 +11,8 @@ from hpcflow.instance.epochs import list_heads
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import Manifest
 from hpcflow.instance.markers import Finished, Marker, Printed, Started
-from hpcflow.state.run import RunState
-from hpcflow.units import format_time
+from hpcflow.state.run_state import RunState
+from hpcflow.util.units import format_time
 from hpcflow.views.console import one_line, say, shown_path, write
 from hpcflow.views.counts import duration, jobs_in_words, tasks_in_words
 from hpcflow.views.screen import Screen
@@ -41,7 +41,7 @@ class ProgressDisplay:
         self._stopping = False
         self._events_left = MOST_EVENTS
         self._started: set[int] = set()
-        state.reviser.changes.clear()
+        state.invalidator.changes.clear()
         site = state.settings.site
         say(f"Running {manifest.name} on {site.name or site.backend}, in {shown_path(layout.root)}")
 
@@ -105,8 +105,8 @@ class ProgressDisplay:
 
     def _announce(self, complaint: str) -> None:
         state = self._state
-        news = [f"{name} runs again: {why}" for name, why in state.reviser.changes]
-        state.reviser.changes.clear()
+        news = [f"{name} runs again: {why}" for name, why in state.invalidator.changes]
+        state.invalidator.changes.clear()
         if complaint and complaint != self._complaint:
             news.append(f"Waiting for the scheduler, which says: {complaint}")
         if state.stopping and not self._stopping and state.stopping.ending == "cancelled":

@@ -11,12 +11,13 @@ from hpcflow.graph.front_end import open_front_end
 from hpcflow.graph.model import NULL, REPLICA_MASK
 from hpcflow.graph.values import END, Value
 from hpcflow.instance.epochs import live_head
-from hpcflow.instance.journal import Heard
+from hpcflow.instance.journal import MarkersRead
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import read_manifest
-from hpcflow.state.loading import load_state, unheard
-from hpcflow.state.run import RunState
-from hpcflow.state.tasks import Node
+from hpcflow.state.apply import apply
+from hpcflow.state.loading import load_state, unread_markers
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import GraphNode
 from hpcflow.views.skimming import skim_state
 
 # A task with an output of the first name is a function. With both, it is a condition.
@@ -33,10 +34,10 @@ class Run:
         skimmed = skim_state(layout) if skim else None
         self.state, self.position = skimmed or load_state(layout)
         self.graph = self.state.graph
-        self.unheard: list[Heard] = []
-        for heard in () if skimmed else unheard(layout, self.state):
-            self.state.apply(heard)
-            self.unheard.append(heard)
+        self.unread_markers: list[MarkersRead] = []
+        for heard in () if skimmed else unread_markers(layout, self.state):
+            apply(self.state, heard)
+            self.unread_markers.append(heard)
 
     @property
     def label(self) -> str:
@@ -62,7 +63,7 @@ def json_of(layout: Layout, value: Value) -> Raw:
     return value.json
 
 
-def output_of(layout: Layout, node: Node, large: bool) -> Raw | dict[str, Raw]:
+def output_of(layout: Layout, node: GraphNode, large: bool) -> Raw | dict[str, Raw]:
     """A function's value or a step's outputs. Without `large`, those in files of their own are not read."""
     outputs = {
         name: value.json if not value.json_blob else json_of(layout, value) if large else UNREAD
@@ -72,7 +73,7 @@ def output_of(layout: Layout, node: Node, large: bool) -> Raw | dict[str, Raw]:
     return outputs.get(RETURN) or outputs or NULL
 
 
-def decision_of(node: Node) -> str:
+def decision_of(node: GraphNode) -> str:
     """The way that a condition went, or nothing."""
     decision = node.values.get(BRANCH)
     if not isinstance(decision, Value) or RETURN not in node.values:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.graph.model import GROUP_SHIFT
-from hpcflow.state.run import RunState
-from hpcflow.state.tasks import Node
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import GraphNode
+from hpcflow.util.errors import InputError, Problem
 from hpcflow.views.counts import LABELS
 from hpcflow.views.names import name_filter, suggestion
 
@@ -43,10 +43,10 @@ def _natural(name: str) -> str:
     return "".join(parts)
 
 
-def _producers_first(state: RunState) -> list[Node]:
+def _producers_first(state: RunState) -> list[GraphNode]:
     """In order of creation, as far as that allows. Not by recursion, since a chain can be any length."""
-    graph, children_of = state.graph, state.reviser.children_of
-    ordered: list[Node] = []
+    graph, children_of = state.graph, state.invalidator.children_of
+    ordered: list[GraphNode] = []
     drivers: set[int] = set()
     met = bytearray(len(graph.nodes))
     stack = [(node, False) for node in reversed(graph.nodes)]

@@ -11,8 +11,8 @@ from msgspec import DecodeError, Raw, Struct, field, json
 from hpcflow.instance.epochs import journal_path, list_heads
 from hpcflow.instance.layout import Layout
 from hpcflow.state.loading import SNAPSHOT_VERSION, Position
-from hpcflow.state.run import RunState
-from hpcflow.state.tasks import Node, TaskGraph
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import GraphNode, TaskGraph
 
 
 class _Graph(TaskGraph):
@@ -32,7 +32,7 @@ class _Snapshot(Struct):
 class _Nodes:
     def __init__(self, raws: list[Any]) -> None:
         self._items = raws
-        self._decode = json.Decoder(Node).decode
+        self._decode = json.Decoder(GraphNode).decode
 
     def __len__(self) -> int:
         return len(self._items)

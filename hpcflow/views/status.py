@@ -9,9 +9,9 @@ from typing import NamedTuple
 from hpcflow.instance.epochs import list_heads, live_head
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import read_manifest
-from hpcflow.processes import host_of, pid_of
-from hpcflow.state.tasks import DONE, PUBLISHED, READY
-from hpcflow.units import format_time
+from hpcflow.state.task_graph import DONE, PUBLISHED, READY
+from hpcflow.util.processes import host_of, pid_of
+from hpcflow.util.units import format_time
 from hpcflow.views.board import draw_board, wrapped
 from hpcflow.views.console import one_line, shown_path, write
 from hpcflow.views.counts import by_label

@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
-from hpcflow.state.run import RunState
-from hpcflow.state.tasks import DONE, PUBLISHED, READY, RUNNING, WAITING, Node
-from hpcflow.units import counted
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import DONE, PUBLISHED, READY, RUNNING, WAITING, GraphNode
+from hpcflow.util.units import counted
 from hpcflow.views.console import one_line
 from hpcflow.views.counts import jobs_in_words, overall
 from hpcflow.views.folding import Fold, Folds
@@ -107,7 +107,7 @@ class Summariser:
                 return why_waiting(self._state, node.first + node.states.index(wanted), self._name_of)
         return ""
 
-    def _name_of(self, node: Node) -> str:
+    def _name_of(self, node: GraphNode) -> str:
         fold = self._folds.by_number[node.number]
         if fold not in self._names:
             self._names[fold] = fold.title if fold.nodes else node.group.name
@@ -130,7 +130,7 @@ def summarise_with_causes(layout: Layout, state: RunState, most: int | None = MO
     causes = find_causes(layout, state)
     for cause in causes[:MOST_CAUSES]:
         more = f" and {len(cause.tasks) - 1:,} more" if cause.tasks[1:] else ""
-        allowed = ", as the workflow allows" if cause.excused else ""
+        allowed = ", as the workflow allows" if cause.failure_allowed else ""
         summary.notes.append(f"{state.graph.name_of(cause.tasks[0])}{more} failed{allowed}: {cause.line}")
     if rest := sum(len(cause.tasks) for cause in causes[MOST_CAUSES:]):
         summary.notes.append(f"{counted(rest, 'other task')} failed in other ways.")

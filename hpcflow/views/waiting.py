@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from hpcflow.errors import InputError
 from hpcflow.graph.model import REPLICA_MASK
 from hpcflow.graph.values import Key
 from hpcflow.site.placement import place
-from hpcflow.state.ledger import Job
-from hpcflow.state.run import RunState
-from hpcflow.state.tasks import DONE, PUBLISHED, READY, WAITING, Node
-from hpcflow.units import counted
+from hpcflow.state.run_state import JobState, RunState
+from hpcflow.state.task_graph import DONE, PUBLISHED, READY, WAITING, GraphNode
+from hpcflow.util.errors import InputError
+from hpcflow.util.units import counted
 
 MOST_PRODUCERS = 3
 # By how Slurm's reason begins.
@@ -34,7 +33,7 @@ _MEANINGS = {
 }
 
 
-def why_waiting(state: RunState, task: int, name_of: Callable[[Node], str]) -> str:
+def why_waiting(state: RunState, task: int, name_of: Callable[[GraphNode], str]) -> str:
     """What holds up a task that has not ended. Empty if nothing does."""
     graph = state.graph
     now, node = graph.state_of(task), graph.node_of(task)
@@ -52,7 +51,7 @@ def why_waiting(state: RunState, task: int, name_of: Callable[[Node], str]) -> s
     return _why_queued(state, task) if now in (READY, PUBLISHED) else ""
 
 
-def _waits_for(state: RunState, keys: Iterable[Key], name_of: Callable[[Node], str]) -> str:
+def _waits_for(state: RunState, keys: Iterable[Key], name_of: Callable[[GraphNode], str]) -> str:
     graph = state.graph
     names: dict[str, None] = {}
     pending, seen = list(keys)[::-1], set()
@@ -75,7 +74,7 @@ def _why_queued(state: RunState, task: int) -> str:
     if state.stopping:
         return "the run is stopping"
     capped = f"at most {group.cap:,} may run at once" if group.cap else ""
-    if resources.local or site.backend == "fork":
+    if resources.local or site.capabilities.one_host:
         return capped or "waits for a free core" + (f" (-j {slots})" if slots and not resources.local else "")
     try:
         shape = place(site, resources)
@@ -108,7 +107,7 @@ def _explained(reason: str) -> str:
     return f": {meaning} ({reason})" if meaning else f": {reason}"
 
 
-def remote_jobs(state: RunState) -> list[Job]:
+def remote_jobs(state: RunState) -> list[JobState]:
     """The jobs that the scheduler holds."""
     return [
         job

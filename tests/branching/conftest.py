@@ -8,12 +8,11 @@ import pytest
 
 from hpcflow.branching import front_end
 from hpcflow.branching.evaluation import Evaluation
-from hpcflow.graph.front_end import Request
+from hpcflow.graph.front_end import Request, find_entry
 from hpcflow.graph.values import END, Missing, Value
 from hpcflow.instance.layout import Layout
-from hpcflow.runner.attempt import find_entry
-from hpcflow.usercode import importing
-from hpcflow.usercode.values import unpack
+from hpcflow.pytask import importing
+from hpcflow.pytask.pickling import unpack
 
 HEADER = "import hpcflow.branching as tb\n"
 TASKS = """

@@ -6,7 +6,7 @@ import pytest
 
 from hpcflow.branching import front_end
 from hpcflow.branching.workflows import arguments_of
-from hpcflow.errors import InputError
+from hpcflow.util.errors import InputError
 from support import REPOSITORY
 
 ONE_VARIABLE = """

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from hpcflow.errors import HpcflowError, InputError
+from hpcflow.util.errors import HpcflowError, InputError
 
 INNER = """
 @tb.workflow

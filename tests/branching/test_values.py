@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcflow.branching.plain import plain
-from hpcflow.usercode.values import Unsendable
+from hpcflow.pytask.pickling import Unsendable
 
 SAMPLE = """
 from types import SimpleNamespace

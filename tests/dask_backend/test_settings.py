@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcflow.errors import InputError
 from hpcflow.graph.resources import Resources
 from hpcflow.site.placement import place
 from hpcflow.site.reading import read_site
+from hpcflow.util.errors import InputError
 from hpcflow_dask import survey, worker_jobs
 from hpcflow_dask.environment import as_exports, setup_lines
 from support import REPOSITORY

@@ -2,14 +2,15 @@
 
 import pytest
 
-from hpcflow.graph.context import Outcome
 from hpcflow.graph.model import Group
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.instance import journal, markers
 from hpcflow.instance.logs import read_lines
-from hpcflow.instance.pacing import Allowance
+from hpcflow.instance.timing import Allowance
 from hpcflow.runner.reporter import Reporter
-from hpcflow.state.run import RunState
-from hpcflow.state.tasks import DONE, FAILED, READY, SKIPPED
+from hpcflow.state.apply import apply
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import DONE, FAILED, READY, SKIPPED
 
 
 @pytest.mark.parametrize(
@@ -41,8 +42,8 @@ def test_an_outcome_counts_only_if_no_signal_follows_it(tmp_path, outcome, then,
     if then != "killed":
         reporter.write(12)
     run = RunState()
-    run.apply(journal.Defined([Group("task", "", replicas=2)]))
-    run.apply(journal.Published("parcel", [1, 0]))
-    run.apply(journal.Heard("runner", 0, read_lines(str(tmp_path / "log"), 0, markers.MARKERS)[0]))
-    run.apply(journal.RunnerLost("runner"))
+    apply(run, journal.Defined([Group("task", "", replicas=2)]))
+    apply(run, journal.Published("parcel", [1, 0]))
+    apply(run, journal.MarkersRead("runner", 0, read_lines(str(tmp_path / "log"), 0, markers.MARKERS)[0]))
+    apply(run, journal.RunnerLost("runner"))
     assert run.graph.state_of(0) == state

@@ -1,8 +1,8 @@
 import pytest
 
-from hpcflow.errors import InputError
 from hpcflow.flowir.front_end import load
 from hpcflow.graph.front_end import Request
+from hpcflow.util.errors import InputError
 
 
 class Author:

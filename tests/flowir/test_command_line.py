@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcflow.errors import HpcflowError
 from hpcflow.flowir.running import command_line
 from hpcflow.flowir.running.shell_text import HOLE, Datum
+from hpcflow.util.errors import HpcflowError
 
 ROOT = "/data/my run"
 ENV = {"PATH": os.environ["PATH"], "TWO": "a b", "INSTANCE_DIR": ROOT}

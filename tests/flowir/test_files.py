@@ -6,10 +6,10 @@ import tarfile
 
 import pytest
 
-from hpcflow.errors import HpcflowError
 from hpcflow.flowir.environment import environment_of
 from hpcflow.flowir.recipe import Command, Recipe
 from hpcflow.flowir.running.archives import extract
+from hpcflow.util.errors import HpcflowError
 
 
 def test_dependencies_and_virtual_environments(author):

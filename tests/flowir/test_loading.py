@@ -7,8 +7,8 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hpcflow.errors import InputError
 from hpcflow.graph.resources import Resources
+from hpcflow.util.errors import InputError
 
 
 def echo(name="A", arguments="", **fields):

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 from hpcflow import File
 from hpcflow.graph.model import Group
-from hpcflow.runner.launching import binds
-from hpcflow.runner.launching.images import make_once
-from hpcflow.usercode.values import pack
+from hpcflow.launch import binds
+from hpcflow.launch.images import make_once
+from hpcflow.pytask.pickling import pack
 from packages import held_tasks, package, shell
 
 
@@ -188,7 +188,7 @@ def test_gpus_are_passed_on(private):
 
 
 def test_a_pull_whose_process_has_died_is_taken_over(tmp_path, monkeypatch):
-    monkeypatch.setattr("hpcflow.runner.launching.images.BEAT", 0.05)
+    monkeypatch.setattr("hpcflow.launch.images.BEAT", 0.05)
     target, made = tmp_path / "image", []
     (tmp_path / "image.claim1").write_text("..")
 

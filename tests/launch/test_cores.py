@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcflow.graph.resources import Resources
-from hpcflow.runner.launching.mpi import Share, launcher_words, processors_of
+from hpcflow.launch.mpi import Share, launcher_words, processors_of
 
 
 @given(st.integers(2, 16), st.sampled_from([1, 2, 4]), st.booleans(), st.data())

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cluster import installed, require
 from hpcflow import Resources, Software
-from hpcflow.runner.launching.software import Changes
+from hpcflow.launch.software import Changes
 from packages import package, shell
 
 

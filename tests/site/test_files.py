@@ -5,11 +5,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hpcflow.errors import InputError
 from hpcflow.site.loading import choose_site
-from hpcflow.site.model import Node, Queue, Renamed, Rule, Site, Timing
+from hpcflow.site.model import NodeType, Partition, Renamed, Site, TaskRule, Timing
 from hpcflow.site.writing import site_text
-from hpcflow.units import GIB, MIB
+from hpcflow.util.errors import InputError
+from hpcflow.util.units import GIB, MIB
 from support import REPOSITORY
 
 SHIPPED = sorted(path.stem for path in (REPOSITORY / "site-configs").glob("*.yaml"))
@@ -135,9 +135,9 @@ texts = st.text("abc019:-. #'\"é", max_size=6)
 names = st.text("abc01", min_size=1, max_size=3)
 times = st.integers(0, 10**6).map(float)
 sizes = st.integers(0, 10**7).map(lambda megabytes: megabytes * MIB)
-nodes = st.builds(Node, cores=st.integers(0, 999), memory=sizes, gpus=st.none() | st.integers(0, 8))
+nodes = st.builds(NodeType, cores=st.integers(0, 999), memory=sizes, gpus=st.none() | st.integers(0, 8))
 options = st.dictionaries(st.sampled_from(["mem", "hint"]), texts | st.booleans() | st.just(Renamed("tmp")))
-queues = st.builds(Queue, qos=texts, max_time=times, nodes=st.tuples(nodes), sbatch=options)
+queues = st.builds(Partition, qos=texts, max_time=times, nodes=st.tuples(nodes), sbatch=options)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
@@ -149,7 +149,7 @@ queues = st.builds(Queue, qos=texts, max_time=times, nodes=st.tuples(nodes), sba
         setup=st.tuples(texts),
         timing=st.builds(Timing, idle=times),
         partitions=st.dictionaries(names, queues, max_size=2),
-        tasks=st.dictionaries(names, st.builds(Rule, cpus=st.integers(1, 9), memory=sizes), max_size=2),
+        tasks=st.dictionaries(names, st.builds(TaskRule, cpus=st.integers(1, 9), memory=sizes), max_size=2),
     )
 )
 def test_any_site_reads_back_from_its_text(tmp_path_factory, site):

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcflow.backend import JobArray
-from hpcflow.errors import InputError
 from hpcflow.graph.resources import Resources, Software
 from hpcflow.site.loading import SHIPPED
-from hpcflow.site.model import Renamed, Rule, Site
-from hpcflow.site.placement import place, settings, tailor
+from hpcflow.site.model import Renamed, Site, TaskRule
+from hpcflow.site.placement import apply_site_rules, partition_settings, place
 from hpcflow.site.reading import read_site
-from hpcflow.units import GIB
+from hpcflow.util.errors import InputError
+from hpcflow.util.units import GIB
 from hpcflow_slurm.job import describe
 
 CENTRES = {
@@ -63,7 +63,7 @@ def test_a_job_holds_its_task_and_keeps_to_its_partition(centre, task):
     except InputError as error:
         assert "no partition can run" in str(error)
         return
-    queue = settings(CENTRES[centre], shape.partition)
+    queue = partition_settings(CENTRES[centre], shape.partition)
     assert shape.cores >= task.cores and shape.gpus >= task.gpus and shape.memory >= task.memory_bytes
     assert task.seconds <= queue.max_time and queue.automatic is not False
     assert queue.min_nodes <= shape.nodes <= (queue.max_nodes or shape.nodes)
@@ -90,9 +90,11 @@ def test_a_site_adds_omits_and_renames_options(sbatch, expected):
 
 def test_patterns_match_with_or_without_a_prefix_and_later_ones_win():
     software = Software(modules=["gcc"])
-    site = Site(tasks={"*": Rule(cpus=2, software=software), "Fit*": Rule(cpus=8, gpus=0)})
-    assert tailor(site, "stage1.FitAll", Resources(gpus=1)) == Resources(cpus=8, software=software)
-    assert tailor(site, "main.Refit", Resources(gpus=1)) == Resources(cpus=2, gpus=1, software=software)
+    site = Site(tasks={"*": TaskRule(cpus=2, software=software), "Fit*": TaskRule(cpus=8, gpus=0)})
+    assert apply_site_rules(site, "stage1.FitAll", Resources(gpus=1)) == Resources(cpus=8, software=software)
+    assert apply_site_rules(site, "main.Refit", Resources(gpus=1)) == Resources(
+        cpus=2, gpus=1, software=software
+    )
 
 
 def test_a_mistyped_profile_is_named():

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcflow.site.model import Contact, Node, Queue, Site
-from hpcflow.units import MIB
+from hpcflow.site.model import Contact, NodeType, Partition, Site
+from hpcflow.util.commands import Reply
+from hpcflow.util.units import MIB
 from hpcflow_slurm import replies
 from hpcflow_slurm.environment import environment_for
-from hpcflow_slurm.process import Reply
 from hpcflow_slurm.survey import fill_in
 
 HOME = Contact(cluster="home")
@@ -104,11 +104,11 @@ CENTRE = "\n".join(
 
 
 def test_the_survey_reads_a_large_centre():
-    site = fill_in(Site(profiles={"fat": Queue(partition="cpu", constraint="fat")}), CENTRE, {})
+    site = fill_in(Site(profiles={"fat": Partition(partition="cpu", constraint="fat")}), CENTRE, {})
     cpu, gpu = site.partitions["cpu"], site.partitions["gpu"]
-    fat = Node(cores=56, memory=1_000_000 * MIB, gpus=0, count=1)
+    fat = NodeType(cores=56, memory=1_000_000 * MIB, gpus=0, count=1)
     assert list(site.partitions) == ["cpu", "scavenge", "gpu"] and site.limits.array_size == 500
-    assert cpu.nodes == (Node(cores=56, memory=250_000 * MIB, gpus=0, count=2), fat)
+    assert cpu.nodes == (NodeType(cores=56, memory=250_000 * MIB, gpus=0, count=2), fat)
     assert (cpu.whole_nodes, cpu.default_time, cpu.max_time) == (True, 4 * 3600, 48 * 3600)
     assert (gpu.nodes[0].cores, gpu.nodes[0].gpus, gpu.max_time, gpu.max_nodes) == (112, 4, 12 * 3600, 2)
     assert site.partitions["scavenge"].automatic is False
@@ -117,5 +117,7 @@ def test_the_survey_reads_a_large_centre():
 
 @given(st.integers(0, len(CENTRE)), st.integers(0, 60), st.text("=0:-,( \nx²", max_size=4))
 def test_no_damage_to_its_answer_fails_the_survey(at, length, junk):
-    site = fill_in(Site(partitions={"mine": Queue(qos="q")}), CENTRE[:at] + junk + CENTRE[at + length :], {})
+    site = fill_in(
+        Site(partitions={"mine": Partition(qos="q")}), CENTRE[:at] + junk + CENTRE[at + length :], {}
+    )
     assert site.partitions["mine"].qos == "q"

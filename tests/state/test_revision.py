@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from hpcflow.graph.model import MAX_TASKS, Group, Need
 from hpcflow.graph.resources import Resources
 from hpcflow.instance import journal, markers
-from hpcflow.state.run import RunState
-from hpcflow.state.tasks import DONE, FAILED, PUBLISHED, READY
+from hpcflow.state.apply import apply
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import DONE, FAILED, PUBLISHED, READY
 
 
 @st.composite
@@ -24,14 +25,14 @@ def graphs(draw):
 
 def started(groups):
     state = RunState()
-    state.apply(journal.Defined(groups))
-    state.apply(journal.Heard("runner", 0, [markers.Hello("token", 0, "1", "host", 0)]))
+    apply(state, journal.Defined(groups))
+    apply(state, journal.MarkersRead("runner", 0, [markers.Hello("token", 0, "1", "host", 0)]))
     return state
 
 
 def run_task(state, task, *lines):
-    state.apply(journal.Published("parcel", [task]))
-    state.apply(journal.Heard("runner", 0, [markers.Claimed("parcel"), *lines]))
+    apply(state, journal.Published("parcel", [task]))
+    apply(state, journal.MarkersRead("runner", 0, [markers.Claimed("parcel"), *lines]))
 
 
 def run_to_the_end(state):
@@ -67,7 +68,7 @@ def test_an_update_runs_what_changed_and_what_is_downstream(groups, data):
         replace(g, resources=Resources(cpus=2), fingerprint="new" if g.name in edited else "old")
         for g in groups
     ]
-    state.apply(journal.Defined(bigger))
+    apply(state, journal.Defined(bigger))
     changed = [(g.name, replica) for g in groups if g.name in edited for replica in range(g.count)]
     assert sorted(run_to_the_end(state)) == with_downstream(groups, changed)
 
@@ -78,7 +79,7 @@ def test_a_rerun_runs_one_task_and_what_is_downstream(groups, data):
     run_to_the_end(state)
     group = data.draw(st.sampled_from(groups))
     replica = data.draw(st.integers(0, group.count - 1))
-    state.apply(journal.Reopened([state.graph.find(group.task_name(replica))]))
+    apply(state, journal.Reopened([state.graph.find(group.task_name(replica))]))
     assert sorted(run_to_the_end(state)) == with_downstream(groups, [(group.name, replica)])
 
 
@@ -87,7 +88,7 @@ def test_a_new_count_runs_the_new_replicas_and_their_aggregates(groups, count):
     state = started(groups)
     run_to_the_end(state)
     resized = [replace(group, replicas=count) if group.replicas else group for group in groups]
-    state.apply(journal.Defined(resized))
+    apply(state, journal.Defined(resized))
     new = [(g.name, replica) for g in resized if g.replicas for replica in range(3, count)]
     replicated = {g.name for g in groups if g.replicas and count != 3}
     aggregates = [
@@ -100,6 +101,6 @@ def test_a_parent_cannot_grow_the_run_past_its_limit():
     state = started([Group("parent", "", grows=True)])
     run_task(state, 0, markers.Created(0, [Group("huge", "", replicas=MAX_TASKS)]))
     assert state.graph.state_of(0) == PUBLISHED
-    state.apply(journal.Heard("runner", 0, [markers.Returned([0])]))
+    apply(state, journal.MarkersRead("runner", 0, [markers.Returned([0])]))
     assert state.graph.state_of(0) == FAILED
-    assert "20,000,000 tasks" in state.pasts[0].outcome.error
+    assert "20,000,000 tasks" in state.retry_states[0].outcome.error

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcflow.steps.shell import Line, split
+from hpcflow.shell.steps_quoting import Line, split
 
 COUNT = """
     class Count(Command):

@@ -2,10 +2,10 @@ import sys
 
 import pytest
 
-from hpcflow.errors import InputError
-from hpcflow.usercode import importing, sources
-from hpcflow.usercode.fingerprints import fingerprint
-from hpcflow.usercode.tracebacks import user_traceback
+from hpcflow.pytask import importing, sources
+from hpcflow.pytask.fingerprints import fingerprint
+from hpcflow.pytask.tracebacks import user_traceback
+from hpcflow.util.errors import InputError
 
 FILES = {
     "flow.py": '''

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcflow.usercode.fingerprints import fingerprint
-from hpcflow.usercode.values import Pending, Unsendable, pack, unpack
+from hpcflow.pytask.fingerprints import fingerprint
+from hpcflow.pytask.pickling import Pending, Unsendable, pack, unpack
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 OBJECTS = st.recursive(
@@ -64,7 +64,7 @@ def test_fingerprints_of_tangled_objects():
 def test_fingerprints_ignore_the_hash_seed():
     code = """
 import dataclasses, enum
-from hpcflow.usercode.fingerprints import fingerprint
+from hpcflow.pytask.fingerprints import fingerprint
 @dataclasses.dataclass
 class Tagged:
     tags: set

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 from cluster import graphviz
 from hpcflow.graph.diagram import Arrow, Box, Diagram, Figure, Spot
-from hpcflow.instance.journal import Settings
-from hpcflow.site.model import Node, Queue, Site
-from hpcflow.site.shape import Shape
-from hpcflow.units import GIB, MIB
+from hpcflow.instance.journal import RunSettings
+from hpcflow.site.model import NodeType, Partition, Shape, Site
+from hpcflow.util.units import GIB, MIB
 from hpcflow.views.board import BAR, draw_board
 from hpcflow.views.folding import pattern_for
 from hpcflow.views.pages.dot import to_svg
@@ -94,5 +93,5 @@ def test_time_is_rounded_up(used, asked):
 
 @pytest.mark.parametrize(("whole_nodes", "cores"), [(True, 256), (False, 20)])
 def test_a_job_is_charged_for_whole_nodes_where_it_gets_them(whole_nodes, cores):
-    site = Site(partitions={"cpu": Queue(nodes=(Node(cores=128),), whole_nodes=whole_nodes)})
-    assert cores_held(Settings(site=site), Shape(partition="cpu", cpus=10, nodes=2)) == cores
+    site = Site(partitions={"cpu": Partition(nodes=(NodeType(cores=128),), whole_nodes=whole_nodes)})
+    assert cores_held(RunSettings(site=site), Shape(partition="cpu", cpus=10, nodes=2)) == cores

@@ -11,7 +11,7 @@ import pytest
 from cluster import graphviz
 from hpcflow.instance.layout import Layout
 from hpcflow.state.loading import START, load_state, save_snapshot
-from hpcflow.state.run import RunState
+from hpcflow.state.run_state import RunState
 from hpcflow.views.skimming import skim_state
 from support import REPOSITORY, wait_until
 

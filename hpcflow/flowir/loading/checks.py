@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from hpcflow.errors import HpcflowError, did_you_mean
 from hpcflow.flowir.environment import environment_of
 from hpcflow.flowir.groups import is_pattern
 from hpcflow.flowir.loading.components import Component
@@ -17,6 +16,7 @@ from hpcflow.flowir.recipe import address, counters_of
 from hpcflow.flowir.summary import Interface
 from hpcflow.flowir.text import Text, render
 from hpcflow.graph.model import MAX_TASKS
+from hpcflow.util.errors import HpcflowError, did_you_mean
 
 _ROOT = "/\0"  # stands for the instance, which does not exist yet
 

@@ -6,8 +6,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from hpcflow.errors import HpcflowError, did_you_mean
-from hpcflow.flowir.groups import RUNNING, Prototype
+from hpcflow.flowir.groups import Prototype
 from hpcflow.flowir.loading.document import Draft, Import
 from hpcflow.flowir.loading.fields import IGNORED, flag, number
 from hpcflow.flowir.loading.findings import Located
@@ -21,6 +20,7 @@ from hpcflow.flowir.recipe import STAGED, Command, Recipe, Reference, Repeat, Ru
 from hpcflow.flowir.text import REPLICA, render
 from hpcflow.graph.context import STDERR, STDOUT
 from hpcflow.graph.model import MAX_TASKS, Group
+from hpcflow.util.errors import HpcflowError, did_you_mean
 
 MIN_REPEAT_INTERVAL = 5
 _ARGUMENTS = "command.arguments"
@@ -77,7 +77,7 @@ class Components:
         contained = stage.variable("continue-on-error", flag, False)
         group = Group(
             name=draft.id,
-            entry=f"{RUNNING}.task:run",
+            entry="flowir.task",
             replicas=node.replicas,
             resources=resources_of(settings, min(node.replicas or 1, MAX_TASKS)),
             kind=draft.id if node.replicas or draft.loop else "",

@@ -7,7 +7,6 @@ from collections import Counter
 
 from msgspec import Struct
 
-from hpcflow.errors import did_you_mean
 from hpcflow.flowir.loading.document import Document, Draft, KeyOutputDraft, Layer, Variables
 from hpcflow.flowir.loading.dsl_templates import ENTRY, Call, Template, read_call, read_templates
 from hpcflow.flowir.loading.fields import LISTS, TYPES, Fields
@@ -17,6 +16,7 @@ from hpcflow.flowir.loading.shapes import Shapes, at
 from hpcflow.flowir.loading.variables import MAX_LENGTH, USE
 from hpcflow.flowir.mentions import METHOD
 from hpcflow.flowir.text import REPLICA
+from hpcflow.util.errors import did_you_mean
 
 _PATH = rf"(?:[\w./*?-]|{USE}s)"
 _PARAMETER = re.compile(USE + r"s(\[?)")

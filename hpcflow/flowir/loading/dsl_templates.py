@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from hpcflow.errors import did_you_mean
 from hpcflow.flowir.loading.document import Variables
 from hpcflow.flowir.loading.fields import Fields, read_fields
 from hpcflow.flowir.loading.findings import Findings, Located
 from hpcflow.flowir.loading.shapes import Shapes, at
-from hpcflow.yaml_source import Map
+from hpcflow.util.errors import did_you_mean
+from hpcflow.yaml.source import Map
 
 ENTRY = "entry-instance"
 MAX_NESTING = 64

@@ -6,12 +6,12 @@ import math
 import re
 from collections.abc import Callable, Collection
 
-from hpcflow.errors import did_you_mean
 from hpcflow.flowir.loading.findings import Located
 from hpcflow.flowir.loading.shapes import Shapes, at
 from hpcflow.flowir.recipe import EXIT_REASONS
-from hpcflow.units import GIB, MIB
-from hpcflow.yaml_source import Map
+from hpcflow.util.errors import did_you_mean
+from hpcflow.util.units import GIB, MIB
+from hpcflow.yaml.source import Map
 
 Fields = dict[str, Located]
 

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hpcflow.errors import InputError, Problem, did_you_mean
 from hpcflow.flowir.loading.document import Document
 from hpcflow.flowir.loading.findings import Findings, Located
 from hpcflow.flowir.loading.shapes import Shapes
 from hpcflow.graph.front_end import Request
 from hpcflow.instance.layout import PRIVATE
-from hpcflow.yaml_source import read_yaml
+from hpcflow.util.errors import InputError, Problem, did_you_mean
+from hpcflow.yaml.source import read_yaml
 
 DSL_FILE = "conf/dsl.yaml"
 FLOWIR_FILE = "conf/flowir_package.yaml"

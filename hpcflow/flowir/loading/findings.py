@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from hpcflow.errors import InputError, Problem
+from hpcflow.util.errors import InputError, Problem
 
 MAX_ERRORS = 100
 MAX_WARNINGS = 20

@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Callable
 
-from hpcflow.errors import InputError, did_you_mean
 from hpcflow.flowir.loading.document import Document, Draft, Import, KeyOutputDraft, Layer
 from hpcflow.flowir.loading.fields import Fields, read_fields
 from hpcflow.flowir.loading.findings import Located
 from hpcflow.flowir.loading.shapes import Shapes, at
-from hpcflow.yaml_source import Map, read_yaml
+from hpcflow.util.errors import InputError, did_you_mean
+from hpcflow.yaml.source import Map, read_yaml
 
 DEFAULT = "default"
 _BY_PLATFORM = ("variables", "blueprint", "environments", "application-dependencies", "virtual-environments")

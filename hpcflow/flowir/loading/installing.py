@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.flowir import copying
 from hpcflow.flowir.loading.document import Draft, Layer, Variables
 from hpcflow.flowir.loading.fields import LISTS
@@ -17,6 +16,7 @@ from hpcflow.flowir.loading.findings import as_written
 from hpcflow.flowir.loading.flowir_reader import DEFAULT
 from hpcflow.flowir.loading.variables import Scopes
 from hpcflow.instance.files import write_whole
+from hpcflow.util.errors import InputError, Problem
 
 
 def place_files(files: PackageFiles, root: str) -> None:

@@ -56,7 +56,7 @@ class Outline:
             by_stage.setdefault(recipe.stage, []).extend(group.name for group in added)
         if self._has_stage_hook():
             watch = StageWatch(STAGE_WATCH, [by_stage[stage] for stage in sorted(by_stage)])
-            found.append(replace(groups.driver(STAGE_WATCH, "stage_hook:watch", watch, place), grows=True))
+            found.append(replace(groups.driver(STAGE_WATCH, "flowir.stage_hook", watch, place), grows=True))
         return found + self._interface_groups(place)
 
     def _has_stage_hook(self) -> bool:
@@ -68,11 +68,11 @@ class Outline:
         if not self.interface:
             return []
         own = Address("interface.input-ids", "output/interface/input-ids")
-        inputs = groups.driver(own, "interface:read_input_ids", replace(self.interface, own=own), place)
+        inputs = groups.driver(own, "flowir.input_ids", replace(self.interface, own=own), place)
         if not self.interface.properties:
             return [inputs]
         own = Address("interface.properties", "output/interface/properties")
-        table = groups.driver(own, "interface:read_properties", replace(self.interface, own=own), place)
+        table = groups.driver(own, "flowir.properties", replace(self.interface, own=own), place)
         sources = [
             replace(each.key_output.reference, each=False)
             for each in self.interface.properties

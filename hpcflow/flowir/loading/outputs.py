@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
-from hpcflow.errors import did_you_mean
 from hpcflow.flowir.loading.components import loop_name
 from hpcflow.flowir.loading.document import Draft, KeyOutputDraft
 from hpcflow.flowir.loading.fields import flag
@@ -16,7 +15,8 @@ from hpcflow.flowir.loading.variables import Scopes, Unresolved
 from hpcflow.flowir.loading.wiring import Node
 from hpcflow.flowir.recipe import Address, Reference
 from hpcflow.flowir.summary import Extraction, Interface, KeyOutput
-from hpcflow.yaml_source import Map
+from hpcflow.util.errors import did_you_mean
+from hpcflow.yaml.source import Map
 
 
 def read_key_outputs(targets: Targets, nodes: dict[Draft, Node]) -> list[KeyOutput]:

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.flowir.groups import Place
 from hpcflow.flowir.loading.components import Components
 from hpcflow.flowir.loading.document import Document, Layer
@@ -26,7 +25,8 @@ from hpcflow.flowir.loading.wiring import wire
 from hpcflow.flowir.summary import Summary, read_summary, write_summary
 from hpcflow.graph.front_end import Request
 from hpcflow.graph.model import Group
-from hpcflow.yaml_source import Map, read_yaml
+from hpcflow.util.errors import InputError, Problem
+from hpcflow.yaml.source import Map, read_yaml
 
 
 class Package:

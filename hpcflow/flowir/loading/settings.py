@@ -5,12 +5,12 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from hpcflow.errors import HpcflowError
 from hpcflow.flowir.loading.document import Draft
 from hpcflow.flowir.loading.fields import TYPES
 from hpcflow.flowir.loading.findings import Located
 from hpcflow.flowir.loading.variables import Scope, Unresolved
 from hpcflow.flowir.text import REPLICA, Text, render
+from hpcflow.util.errors import HpcflowError
 
 
 class Settings:

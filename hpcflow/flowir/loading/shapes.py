@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from hpcflow.errors import did_you_mean
 from hpcflow.flowir.loading.findings import Findings, Located, printed
-from hpcflow.yaml_source import Map, Seq
+from hpcflow.util.errors import did_you_mean
+from hpcflow.yaml.source import Map, Seq
 
 
 def at(parent: Map, key: object) -> Located:

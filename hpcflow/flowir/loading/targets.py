@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from hpcflow.errors import did_you_mean
 from hpcflow.flowir.loading.document import Draft, Import
 from hpcflow.flowir.loading.files import FIXED_FOLDERS
 from hpcflow.flowir.loading.findings import Located
 from hpcflow.flowir.loading.variables import Scope, Scopes
 from hpcflow.flowir.recipe import STAGED, SUBSTITUTED
 from hpcflow.flowir.text import Text, head, joined, without_head
+from hpcflow.util.errors import did_you_mean
 
 _PRODUCER = re.compile(r"(?:stage(\d{1,6})\.)?([^/]*)(/*)")
 _METHODS = (*SUBSTITUTED, *STAGED)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 
-from hpcflow.errors import InputError
 from hpcflow.flowir.loading.document import Layer
 from hpcflow.flowir.loading.files import USER_VARIABLES, PackageFiles
 from hpcflow.flowir.loading.findings import Located, printed
 from hpcflow.flowir.loading.flowir_reader import read_layer
 from hpcflow.flowir.loading.shapes import Shapes
-from hpcflow.yaml_source import parse_yaml, read_yaml
+from hpcflow.util.errors import InputError
+from hpcflow.yaml.source import parse_yaml, read_yaml
 
 _PRINTED = re.compile(r"True|False|-?(0|[1-9]\d{0,17})(\.\d+)?", re.ASCII)
 

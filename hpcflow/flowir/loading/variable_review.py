@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 
-from hpcflow.errors import did_you_mean
 from hpcflow.flowir.loading.variables import Scope, Scopes, Unresolved
+from hpcflow.util.errors import did_you_mean
 
 
 def review_user_values(scopes: Scopes) -> None:

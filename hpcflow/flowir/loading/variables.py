@@ -8,14 +8,14 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import count
 
-from hpcflow.errors import HpcflowError, did_you_mean
 from hpcflow.flowir.environment import ALWAYS_SET
 from hpcflow.flowir.loading.document import Document, Layer, Variables
 from hpcflow.flowir.loading.files import PackageFiles
 from hpcflow.flowir.loading.findings import Findings, Located
 from hpcflow.flowir.mentions import trailing_name
 from hpcflow.flowir.text import ITERATION, REPLICA, Counter, Pick, Text, joined, render
-from hpcflow.yaml_source import read_yaml
+from hpcflow.util.errors import HpcflowError, did_you_mean
+from hpcflow.yaml.source import read_yaml
 
 MAX_NESTING = 64
 MAX_LENGTH = 8 << 20

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tarfile
 
-from hpcflow.errors import HpcflowError
+from hpcflow.util.errors import HpcflowError
 
 
 def extract(archive: str, folder: str) -> None:

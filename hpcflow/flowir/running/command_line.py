@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from hpcflow.errors import HpcflowError
 from hpcflow.flowir.programs import TOO_LONG_FIX
 from hpcflow.flowir.running.shell_text import HOLE, Datum, Line, Slot, quoted
+from hpcflow.util.errors import HpcflowError
 
 MAX_ARGUMENT = 128 * 1024 - 1  # Linux's limit on any one of them
 LONG_SCRIPT = ".command.sh"

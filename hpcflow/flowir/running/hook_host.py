@@ -11,8 +11,8 @@ import traceback
 from types import ModuleType
 from typing import Any
 
-from hpcflow.errors import HpcflowError
 from hpcflow.flowir.recipe import EXIT_REASONS
+from hpcflow.util.errors import HpcflowError
 
 _REFUSALS = ("RestartNotRequired", "RestartNotPossible", "HookFailed", "RestartConditionsNotMet")
 _CONTEXTS = [f"RestartContext{name}" for name in (*_REFUSALS, "RestartPossible", "HookNotAvailable")]

@@ -9,11 +9,11 @@ import sys
 import tempfile
 from typing import Any
 
-from hpcflow.errors import HpcflowError
 from hpcflow.flowir.recipe import Recipe
 from hpcflow.flowir.summary import leave_note
 from hpcflow.graph.context import STDERR, Context
-from hpcflow.units import format_time, parse_time
+from hpcflow.util.errors import HpcflowError
+from hpcflow.util.units import format_time, parse_time
 
 TIMEOUT_VARIABLE = "HPCFLOW_HOOK_TIMEOUT"
 RESTART_LOG = "restart-hook.log"

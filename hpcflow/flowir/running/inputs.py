@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from hpcflow.errors import HpcflowError
 from hpcflow.flowir.groups import LOOP_LENGTH, Order, Place, is_pattern
 from hpcflow.flowir.mentions import substitute
 from hpcflow.flowir.recipe import STAGED, Address, Reference, counters_of
@@ -14,6 +13,7 @@ from hpcflow.flowir.running.command_line import split_text, too_long
 from hpcflow.flowir.running.shell_text import HOLE, Datum
 from hpcflow.graph.context import STDERR, STDOUT, Context
 from hpcflow.graph.values import Value
+from hpcflow.util.errors import HpcflowError
 
 MAX_TEXT = 16 << 20  # well above any kernel's limit on arguments
 SHUT_DOWN = ".shut-down"  # marks the folder of a loop's task that ran and was pruned

@@ -6,7 +6,8 @@ import msgspec
 
 from hpcflow.flowir.groups import CONDITION, LOOP_LENGTH, Loop, Place, groups_of
 from hpcflow.flowir.summary import record_loop
-from hpcflow.graph.context import Context, Outcome
+from hpcflow.graph.context import Context
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import END, Delivered, Key, Missing, Value
 
 

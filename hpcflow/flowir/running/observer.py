@@ -14,8 +14,9 @@ from hpcflow.flowir import copying
 from hpcflow.flowir.groups import Order, Place, Watch, driver, encoded, needs_of
 from hpcflow.flowir.recipe import Address, Reference
 from hpcflow.flowir.summary import leave_note
-from hpcflow.graph.context import STDERR, STDOUT, Context, Outcome
+from hpcflow.graph.context import STDERR, STDOUT, Context
 from hpcflow.graph.model import Group, Need
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import END, Key, Missing
 
 STREAMS = "streams"
@@ -104,7 +105,7 @@ class _Repeater:
         """A child that is run again whenever a producer is, which has this driver replayed as well."""
         own = Address(f"{self.watch.own.name}-end", self.watch.own.folder)
         needs = needs_of(self.watched, self.watch.iteration, self.place)
-        group = driver(own, "observer:do_nothing", None, self.place)
+        group = driver(own, "flowir.nothing", None, self.place)
         return replace(group, needs=tuple(Need(need.producer, control=True) for need in needs))
 
     def _wait_for(self, keys: list[Key], deadline: float | None) -> None:

@@ -8,7 +8,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from hpcflow.flowir.recipe import Recipe
-from hpcflow.graph.context import STDERR, STDOUT, Context, Outcome
+from hpcflow.graph.context import STDERR, STDOUT, Context
+from hpcflow.graph.outcomes import Outcome
 
 DEFAULT_RESTARTS = 3
 _EXIT_REASONS = {

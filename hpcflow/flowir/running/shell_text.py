@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from hpcflow.errors import HpcflowError
+from hpcflow.util.errors import HpcflowError
 
 HOLE = "\0"
 MAX_NESTING = 40

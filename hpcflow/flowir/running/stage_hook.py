@@ -6,12 +6,12 @@ import time
 
 import msgspec
 
-from hpcflow.errors import HpcflowError
 from hpcflow.flowir.groups import Place
 from hpcflow.flowir.running.hooks import call_logged
 from hpcflow.flowir.summary import StageWatch, leave_note
 from hpcflow.graph.context import Context
 from hpcflow.graph.values import END, Value
+from hpcflow.util.errors import HpcflowError
 
 INTERVAL = 5
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
-from hpcflow.errors import HpcflowError, did_you_mean
 from hpcflow.flowir.running.hook_host import hook
 from hpcflow.flowir.summary import Extraction, Interface, loop_lengths
 from hpcflow.instance.files import write_whole
+from hpcflow.util.errors import HpcflowError, did_you_mean
 
 ID = "input-id"
 IDS_FILE = "output/input-ids.json"

@@ -8,7 +8,6 @@ from functools import lru_cache
 
 import msgspec
 
-from hpcflow.errors import HpcflowError
 from hpcflow.flowir.environment import environment_of, expand
 from hpcflow.flowir.groups import CONDITION, Order, Place
 from hpcflow.flowir.programs import TOO_LONG_FIX, candidates, is_shell_word
@@ -17,8 +16,10 @@ from hpcflow.flowir.running import command_line
 from hpcflow.flowir.running.inputs import SHUT_DOWN, Inputs, read_text
 from hpcflow.flowir.running.rules import judge
 from hpcflow.flowir.text import render
-from hpcflow.graph.context import STDERR, Context, Outcome
+from hpcflow.graph.context import STDERR, Context
+from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import Value
+from hpcflow.util.errors import HpcflowError
 
 _ORDERS = msgspec.json.Decoder(Order)
 

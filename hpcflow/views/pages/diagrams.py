@@ -10,7 +10,7 @@ from hpcflow.graph.diagram import Arrow, Box, Diagram, Drawing, Spot
 from hpcflow.graph.front_end import Workflow
 from hpcflow.graph.model import GROUP_SHIFT
 from hpcflow.graph.values import Value
-from hpcflow.state.tasks import NO_PARENT, Node, TaskGraph
+from hpcflow.state.task_graph import NO_PARENT, GraphNode, TaskGraph
 from hpcflow.views.folding import Folds, count_states
 from hpcflow.views.reading import Run
 
@@ -43,7 +43,7 @@ def diagram_of_run(run: Run) -> Diagram:
 
 def _family_tree(graph: TaskGraph) -> Diagram:
     """A parent shares a box with its children. Unless there are few, those of one kind are one figure."""
-    nodes = [node for node in graph.nodes if not (node.retired or node.group.hidden)]
+    nodes = [node for node in graph.nodes if not (node.removed or node.group.hidden)]
     families = [[node] for node in nodes] if len(nodes) <= FEW else None
     folds = [] if families else Folds(graph).listed()
     families = families or [fold.nodes for fold in folds]
@@ -73,7 +73,7 @@ def _family_tree(graph: TaskGraph) -> Diagram:
     return diagram
 
 
-def _listed_parent(graph: TaskGraph, node: Node) -> int:
+def _listed_parent(graph: TaskGraph, node: GraphNode) -> int:
     while node.parent != NO_PARENT and graph.node_of(node.parent).group.hidden:
         node = graph.node_of(node.parent)
     return node.parent >> GROUP_SHIFT

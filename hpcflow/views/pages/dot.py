@@ -8,8 +8,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from hpcflow.errors import HpcflowError
 from hpcflow.graph.diagram import Arrow, Box, Diagram, Figure, Spot
+from hpcflow.util.errors import HpcflowError
 from hpcflow.views.console import one_line, shortened
 from hpcflow.views.counts import by_label, overall, tasks_in_words
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hpcflow.errors import InputError, Problem
 from hpcflow.graph.diagram import Diagram
+from hpcflow.util.errors import InputError, Problem
 from hpcflow.views.counts import overall
 from hpcflow.views.pages.dot import CONTROL, FAINT, STATE_COLOURS, to_dot, to_svg
 from hpcflow.views.pages.markup import Markup, joined, legend, page, tag

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from hpcflow.instance.journal import Settings
+from hpcflow.instance.journal import RunSettings
 from hpcflow.site import placement
-from hpcflow.site.shape import Shape
+from hpcflow.site.model import Shape
 from hpcflow.views.history import Attempt, History
 from hpcflow.views.reading import Run
 
@@ -64,11 +64,11 @@ def stints_of(run: Run, history: History) -> list[Stint]:
     return sorted(stints, key=lambda stint: (stint.submitted, stint.start))
 
 
-def cores_held(settings: Settings, shape: Shape) -> int:
+def cores_held(settings: RunSettings, shape: Shape) -> int:
     """Where jobs get whole nodes, that may be more than the shape asks for."""
     if shape.local:
         return shape.cores
-    queue = placement.settings(settings.site, shape.partition, shape.profile)
+    queue = placement.partition_settings(settings.site, shape.partition, shape.profile)
     whole = (kind.cores for kind in queue.nodes if queue.whole_nodes and kind.cores >= shape.cpus)
     return next(whole, shape.cpus) * shape.nodes
 

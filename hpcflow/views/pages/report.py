@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
-from hpcflow.errors import HpcflowError
-from hpcflow.units import counted, format_size, format_time
+from hpcflow.util.errors import HpcflowError
+from hpcflow.util.units import counted, format_size, format_time
 from hpcflow.views.console import shortened
 from hpcflow.views.counts import by_label, duration, tasks_in_words
 from hpcflow.views.facts import clock_time
@@ -105,7 +105,7 @@ def _block(text: str, class_: str) -> Markup:
 def _failures(run: Run) -> Iterator[Markup]:
     causes = find_causes(run.layout, run.state)
     for cause in causes[:MOST_CAUSES]:
-        first, allowed = cause.tasks[0], " (the workflow allows it)" * cause.excused
+        first, allowed = cause.tasks[0], " (the workflow allows it)" * cause.failure_allowed
         folder = os.path.relpath(folder_of(run.layout, run.state, first), run.layout.root)
         stderr = f"The end of the stderr of {run.graph.name_of(first)}, in {folder}:"
         yield tag(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from hpcflow.graph.model import GROUP_SHIFT
-from hpcflow.units import counted, format_time
+from hpcflow.util.units import counted, format_time
 from hpcflow.views.console import shortened
 from hpcflow.views.counts import duration
 from hpcflow.views.folding import Folds

@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from hpcflow.graph.resources import Resources
-from hpcflow.site.placement import tailor
-from hpcflow.units import GIB, MIB
+from hpcflow.site.placement import apply_site_rules
+from hpcflow.util.units import GIB, MIB
 from hpcflow.views.folding import Fold
 from hpcflow.views.history import History
 from hpcflow.views.reading import Run
@@ -40,7 +40,7 @@ def usage_of(run: Run, history: History, fold: Fold) -> Usage | None:
     waits = False  # for others, so that its time says nothing of the next run's
     for node in fold.nodes:
         for task in run.graph.tasks_of(node):
-            attempts, past = history.attempts.get(task), state.pasts.get(task)
+            attempts, past = history.attempts.get(task), state.retry_states.get(task)
             last = attempts[-1].finished if attempts else None
             waits = waits or any(attempt.waited for attempt in attempts or ())
             if last and last.outcome.reason == "ok":
@@ -57,7 +57,10 @@ def usage_of(run: Run, history: History, fold: Fold) -> Usage | None:
         return None
     seconds.sort()
     group = fold.nodes[0].group
-    asked, longest = tailor(state.settings.site, group.name, group.resources), max(seconds, default=0)
+    asked, longest = (
+        apply_site_rules(state.settings.site, group.name, group.resources),
+        max(seconds, default=0),
+    )
     if asked.ranks > 1:  # only the launcher was measured, not the ranks
         memory, cores = 0, 0
     return Usage(

@@ -1,0 +1,204 @@
+"""Continuing a run: after a crash, after a failure, or with edits."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import os
+import time
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hpcflow.backend import open_backend
+from hpcflow.control.options import RunOptions
+from hpcflow.control.session import HeadAlive, Mode, Session
+from hpcflow.control.sources import edited_sources, note_sources
+from hpcflow.control.workflows import check_workflow, fetch_images
+from hpcflow.graph.front_end import Request, open_front_end
+from hpcflow.instance import manifest as instances
+from hpcflow.instance.epochs import journal_path, live_head
+from hpcflow.instance.files import stamp_of
+from hpcflow.instance.journal import Defined, HeadStarted, Record, Reopened, RunSettings
+from hpcflow.instance.layout import Layout
+from hpcflow.instance.timing import HEAD_HEARTBEAT, HEAD_LEASE
+from hpcflow.site.loading import choose_site
+from hpcflow.state.apply import apply
+from hpcflow.state.loading import load_state
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import DONE
+from hpcflow.util.errors import InputError, Problem, did_you_mean
+from hpcflow.util.processes import host_of, is_alive
+from hpcflow.util.units import counted
+from hpcflow.views.console import say, show, shown_path
+from hpcflow.views.ending import show_ending
+
+MAX_CHANGES_SHOWN = 50
+HANDOVER = 60  # how long a head's job waits for the head that queued it to leave
+
+
+class Resumption(Struct, kw_only=True):
+    update: Request | None = None  # workflow options to add to those of the run
+    rerun: tuple[str, ...] = ()
+    once: bool = False
+    in_job: bool = False  # as the head's own batch job
+
+
+def take_over(layout: Layout) -> Session:
+    """A session for an instance whose head is gone. Only time can tell that of one on another host."""
+    manifest = instances.read_manifest(layout)
+    instances.protect_from_others()
+    head = live_head(layout)
+    if head and not (head[1] and is_alive(head[1])):
+        if head[1]:
+            say(f"Waiting up to {HEAD_LEASE:.0f}s to see whether the head on {host_of(head[1])} is alive.")
+        size = os.path.getsize(journal_path(layout, head[0]))
+        deadline = time.monotonic() + HEAD_LEASE + HEAD_HEARTBEAT
+        while live_head(layout) == head and time.monotonic() < deadline:
+            if os.path.getsize(journal_path(layout, head[0])) != size:
+                break
+            time.sleep(0.2)
+    session = Session(layout, manifest)
+    if not session.state.defined_at:
+        raise InputError(
+            Problem(f"{shown_path(layout.root)} was cut short before it began.", "Submit it again.")
+        )
+    return session
+
+
+def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
+    unattended = how.once or how.in_job  # nobody has asked for what failed to be tried again
+    deadline = time.monotonic() + HANDOVER
+    while how.in_job and live_head(layout) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    try:
+        session = take_over(layout)
+    except HeadAlive:
+        if unattended:
+            return 0
+        raise
+    state = session.state
+    revising = how.update is not None or how.rerun
+    if state.ended and not revising and (unattended or state.ended.ending == "done"):
+        # Silently, or cron would mail the ending for ever.
+        return int(state.ended.ending != "done") if unattended else show_ending(layout, state)
+    if (revising or options.site or options.backend) and not state.ended:
+        where = shown_path(layout.root)
+        fix = f"First finish it with `hpcflow resume {where}`, or end it with `hpcflow cancel {where}`."
+        raise InputError(Problem("this run has not ended, so it cannot be changed.", fix))
+
+    if how.update is not None and not (options.site or options.backend) and session.manifest.site:
+        options = replace(options, site=session.manifest.site, backend=state.settings.site.backend)
+    settings = _settings(state.settings, options)
+    if options.site or options.backend:
+        session.manifest = replace(session.manifest, site=options.site_file)
+    records: list[Record] = []
+    if state.ended or (state.stopping and state.stopping.ending == "failed" and not unattended):
+        outdated = [] if how.update is None else _with_changed_files(state, layout.root)
+        records.append(Reopened(_find_tasks(state, how.rerun), outdated))
+    if how.update is not None:
+        records.append(_update(session, how.update, settings, options.dry_run))
+    elif edited := edited_sources(layout):
+        say(f"note: {edited} has been edited since. This runs it as submitted; --update takes up edits.")
+    if revising or options.dry_run:
+        _show_changes(layout, [HeadStarted("", 0, settings), *records], options.dry_run)
+    if not options.dry_run and (how.update is not None or options.site or options.backend):
+        instances.write_manifest(layout, session.manifest)
+    mode: Mode = "in_job" if how.in_job else "once" if how.once else "detached" if options.detach else "here"
+    return 0 if options.dry_run else session.lead(records, settings, mode)
+
+
+def _settings(old: RunSettings, options: RunOptions) -> RunSettings:
+    site = old.site
+    if options.site or options.backend:
+        with contextlib.closing(open_backend(choose_site(options.site, options.backend))) as backend:
+            site = backend.survey()
+    return RunSettings(
+        site=site,
+        slots=options.slots or old.slots,
+        keep_going=options.keep_going or old.keep_going,
+        retries=old.retries if options.retries is None else options.retries,
+    )
+
+
+def _find_tasks(state: RunState, patterns: tuple[str, ...]) -> list[int]:
+    graph, tasks = state.graph, []
+    for pattern in patterns:
+        if (task := graph.find(pattern)) is not None:
+            tasks.append(task)
+            continue
+        found = [
+            task
+            for node in graph.nodes
+            if node.listed
+            for task in graph.tasks_of(node)
+            if pattern == node.group.name or fnmatch.fnmatchcase(graph.name_of(task), pattern)
+        ]
+        if not found:
+            names = (node.group.task_name(0) for node in graph.nodes if node.listed)
+            fix = did_you_mean(pattern, names, "See `hpcflow ls`.")
+            raise InputError(Problem(f"there is no task {pattern!r}.", fix, "--rerun"))
+        tasks += found
+    return tasks
+
+
+def _with_changed_files(state: RunState, root: str) -> list[int]:
+    """A parent that is itself unchanged would not be replayed, and so would not notice."""
+    stamp = functools.cache(lambda files: stamp_of(map(os.fsdecode, files), root))
+    return [
+        task
+        for node in state.graph.nodes
+        if node.group.files and not node.removed and stamp(node.group.files) != node.group.stamp
+        for task in state.graph.tasks_of(node)
+    ]
+
+
+def _update(session: Session, extra: Request, settings: RunSettings, dry_run: bool) -> Defined:
+    layout, manifest = session.layout, session.manifest
+    request = _merged(manifest.request, extra)
+    workflow = open_front_end(manifest.front_end).load(replace(request, updated=layout.root))
+    check_workflow(workflow, settings.site, request.cwd)
+    for warning in workflow.warnings:
+        say(f"warning: {warning}")
+    if dry_run:
+        return Defined(list(workflow.fingerprinted(layout.root)))
+    fetch_images(workflow.outline(), settings.site, layout, request.cwd)
+    groups = workflow.install(layout.root)
+    session.manifest = replace(manifest, request=request)
+    note_sources(layout, workflow)
+    return Defined(list(groups))
+
+
+def _merged(old: Request, extra: Request) -> Request:
+    def from_here(paths: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(os.path.join(extra.cwd, path) for path in paths)
+
+    def replacing(before: tuple[str, ...], after: tuple[str, ...]) -> tuple[str, ...]:
+        """A file replaces the earlier one that had its name in the instance."""
+        entries = [entry for text in before for entry in text.split(",")]
+        entries += from_here(tuple(entry for text in after for entry in text.split(",")))
+        return tuple({os.path.basename(entry).rpartition(":")[2]: entry for entry in entries}.values())
+
+    return replace(
+        old,
+        inputs=replacing(old.inputs, extra.inputs),
+        data=replacing(old.data, extra.data),
+        variable_files=old.variable_files + from_here(extra.variable_files),
+        platform=extra.platform or old.platform,
+        manifest=os.path.join(extra.cwd, extra.manifest) if extra.manifest else old.manifest,
+        dependencies=old.dependencies + extra.dependencies,
+        settings={**old.settings, **extra.settings},
+    )
+
+
+def _show_changes(layout: Layout, records: list[Record], dry_run: bool) -> None:
+    state, _ = load_state(layout)  # a copy to try them on
+    for record in records:
+        apply(state, record)
+    changes = [f"{name}: {why}" for name, why in state.invalidator.changes]
+    if not dry_run and len(changes) > MAX_CHANGES_SHOWN:
+        changes[MAX_CHANGES_SHOWN:] = [f"and {len(changes) - MAX_CHANGES_SHOWN:,} more"]
+    counts = state.graph.counts
+    changes.append(f"{counted(sum(counts[:DONE]), 'task')} to run; {counts[DONE]:,} stay done.")
+    (show if dry_run else say)("\n".join(changes))

@@ -1,0 +1,153 @@
+"""One process's time as the head of a run."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from hpcflow.backend import Backend, SchedulerError, open_backend
+from hpcflow.graph.front_end import Conclusion, open_front_end
+from hpcflow.head.journal import Journal
+from hpcflow.head.loop import Head, Interrupted
+from hpcflow.instance.epochs import list_heads, live_head
+from hpcflow.instance.files import DISK_FULL
+from hpcflow.instance.journal import Ended, Record, RunSettings
+from hpcflow.instance.layout import Layout
+from hpcflow.instance.manifest import RUN_VARIABLE, Manifest, read_environment, require_own
+from hpcflow.state.loading import load_state
+from hpcflow.util.errors import HpcflowError, InputError, Problem
+from hpcflow.util.processes import host_of, pid_of
+from hpcflow.views.console import say, show, shown_path
+from hpcflow.views.ending import show_ending
+from hpcflow.views.progress import ProgressDisplay
+from hpcflow.views.summary import save_final_summary
+
+# Where the head runs. "here" and "detached" yield to a site that wants it in a job; "stopping" does not.
+Mode = Literal["here", "detached", "once", "in_job", "stopping"]
+
+
+class HeadAlive(InputError):
+    def __init__(self, layout: Layout, process: str) -> None:
+        who = f" (process {pid_of(process)} on {host_of(process)})" if process else ""
+        where = shown_path(layout.root)
+        fix = f"Follow it with `hpcflow wait {where}`, or end the run with `hpcflow cancel {where}`."
+        super().__init__(Problem(f"this run already has a head{who}.", fix))
+
+
+@contextlib.contextmanager
+def explaining_a_full_disk(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise HpcflowError(
+            f"the disk or the quota is full ({error.strerror}). Free some space, then {remedy}"
+        ) from None
+
+
+class Session:
+    def __init__(self, layout: Layout, manifest: Manifest) -> None:
+        require_own(layout)
+        self.layout, self.manifest = layout, manifest
+        # Chosen before the check, so that a head which starts after it collides with this one.
+        self.epoch = max(list_heads(layout)[0], default=0) + 1
+        if head := live_head(layout):
+            raise HeadAlive(layout, head[1])
+        self.state, self._position = load_state(layout)
+        self._environment = {**read_environment(layout), RUN_VARIABLE: manifest.id}
+
+    def lead(self, records: Sequence[Record], settings: RunSettings, mode: Mode) -> int:
+        """Record `records`, run the head, and return the exit code."""
+        where = shown_path(self.layout.root)
+        delegates = (
+            settings.site.head.job
+            and not settings.site.capabilities.one_host
+            and mode in ("here", "detached")
+        )
+        with (
+            explaining_a_full_disk(f"continue with: hpcflow resume {where}"),
+            contextlib.ExitStack() as stack,
+        ):
+            started = None
+            if mode == "detached" and not delegates:
+                from hpcflow.control.detaching import detach_from_terminal
+
+                if (started := detach_from_terminal(self.layout)) is None:
+                    return 0
+            earlier = self.state.successor
+            journal = Journal(self.layout, self.state, self.epoch, self._position, settings)
+            stack.callback(journal.close)
+            for record in records:
+                journal.record(record)
+            if started:
+                started()
+            backend = stack.enter_context(contextlib.closing(open_backend(settings.site)))
+            backend.attach(self.layout.jobs, self._environment)
+            if earlier and mode != "in_job":
+                with contextlib.suppress(SchedulerError):
+                    backend.cancel([earlier.id])
+            if not delegates and self._run_head(journal, backend, mode):
+                self._conclude(journal)
+                return show_ending(self.layout, self.state)
+            if mode == "once":
+                say(f"The run goes on. Continue it with: hpcflow resume {where}")
+                return 0
+            from hpcflow.control.head_job import queue_head
+
+            job = queue_head(journal, self.manifest.job_prefix, backend, self._environment)
+        say(f"The head is queued as job {job}. Follow the run with: hpcflow status {where}")
+        if mode == "detached":
+            show(self.layout.root)
+        if mode != "here":
+            return 0
+        from hpcflow.control.control import follow
+
+        return follow(self.layout)
+
+    def _run_head(self, journal: Journal, backend: Backend, mode: Mode) -> bool:
+        state, layout, leave_at = self.state, self.layout, float("inf")
+        if mode == "in_job":
+            from hpcflow.control.head_job import hand_over_at
+
+            leave_at = hand_over_at(state.settings.site)
+        os.environ[RUN_VARIABLE] = self.manifest.id
+        # The graph only grows, so looking through it for garbage is wasted work.
+        gc.freeze()
+        gc.set_threshold(50_000)
+        front_end = open_front_end(self.manifest.front_end)
+        display = ProgressDisplay(
+            layout, self.manifest, state, lambda: front_end.observe(layout.root, state.graph)
+        )
+        head = Head(journal, self.manifest.job_prefix, backend, self._environment, display)
+        try:
+            with contextlib.closing(display), contextlib.closing(head.courier.local):
+                over = head.run(mode == "once", leave_at)
+        except Interrupted as error:
+            raise HpcflowError(f"{error} Continue with: hpcflow resume {shown_path(layout.root)}") from None
+        if not over:
+            journal.snapshot(final=True)
+        elif state.jobs:
+            ids = " ".join(job.id for job in state.jobs.values())
+            say(f"warning: these jobs may still be in the queue: {ids}\n{head.courier.complaint}".rstrip())
+        return over
+
+    def _conclude(self, journal: Journal) -> None:
+        state = self.state
+        ending, front_end = state.verdict(), open_front_end(self.manifest.front_end)
+        try:
+            with journal.beating():
+                conclusion = front_end.conclude(self.layout.root, state.graph, ending == "done")
+        except HpcflowError as error:
+            conclusion = Conclusion(error=str(error))
+        if conclusion.error and ending == "done":
+            ending = "failed"
+        journal.record(
+            Ended(ending, time.time(), conclusion.error, conclusion.text, tuple(conclusion.warnings))
+        )
+        journal.snapshot(final=True)
+        save_final_summary(self.layout, state, self.epoch)

@@ -1,0 +1,60 @@
+"""Starting a run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from hpcflow.backend import open_backend
+from hpcflow.control.options import RunOptions
+from hpcflow.control.session import Session, explaining_a_full_disk
+from hpcflow.control.sources import note_sources
+from hpcflow.control.workflows import check_workflow, fetch_images
+from hpcflow.graph.front_end import Request, open_front_end
+from hpcflow.instance import manifest as instances
+from hpcflow.instance.journal import Defined, RunSettings
+from hpcflow.instance.manifest import Manifest
+from hpcflow.site.loading import choose_site
+from hpcflow.views.console import say
+
+
+def submit(front_end: str, request: Request, options: RunOptions) -> int:
+    """Run a workflow, and return the exit code."""
+    workflow = open_front_end(front_end).load(request)
+    with contextlib.closing(open_backend(choose_site(options.site, options.backend))) as backend:
+        site = backend.survey()
+    check_workflow(workflow, site, request.cwd)
+    for warning in workflow.warnings:
+        say(f"warning: {warning}")
+    settings = RunSettings(
+        site=site, slots=options.slots, keep_going=options.keep_going, retries=options.retries or 0
+    )
+    if options.dry_run:
+        from hpcflow.control.dry_run import show_jobs
+
+        show_jobs(workflow, settings)
+        return 0
+
+    instances.protect_from_others()
+    layout = instances.create_instance(options.instance or instances.default_root(workflow.name))
+    manifest = Manifest(
+        id=os.urandom(5).hex(),
+        name=workflow.name,
+        front_end=front_end,
+        request=request,
+        site=options.site_file,
+    )
+    try:
+        with explaining_a_full_disk("submit again"):
+            groups = workflow.install(layout.root)
+            fetch_images(groups, site, layout, request.cwd)
+            note_sources(layout, workflow)
+            instances.write_environment(layout, os.environ)
+            instances.write_manifest(layout, manifest)
+    except BaseException:
+        import shutil
+
+        shutil.rmtree(layout.root, ignore_errors=True)  # it holds only copies
+        raise
+    session = Session(layout, manifest)
+    return session.lead([Defined(list(groups))], settings, "detached" if options.detach else "here")

@@ -1,0 +1,70 @@
+"""Loading a workflow with the right front end, and checking it against the site."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from hpcflow.graph.front_end import Request, Workflow
+from hpcflow.graph.model import Group
+from hpcflow.instance.layout import Layout
+from hpcflow.site.model import Site
+from hpcflow.site.placement import apply_site_rules, place
+from hpcflow.util.errors import InputError, Problem, did_you_mean
+
+
+def front_end_for(request: Request) -> str:
+    path = os.path.join(request.cwd, request.source)
+    if not os.path.exists(path):
+        folder, name = os.path.split(path.rstrip("/"))
+        fix = did_you_mean(name, os.listdir(folder) if os.path.isdir(folder) else ())
+        raise InputError(Problem(f"there is no workflow {request.source}.", fix))
+    if not (path.endswith(".py") and os.path.isfile(path)):
+        return "flowir"
+    with open(path, "rb") as file:
+        return (
+            "branching"
+            if re.search(rb"^(\xef\xbb\xbf)?def\s+workflow\s*\(", file.read(), re.MULTILINE)
+            else "steps"
+        )
+
+
+def check_workflow(workflow: Workflow, site: Site, folder: str) -> None:
+    """Refuse, all at once, what is missing and what can never run at this site."""
+    # One group for each kind of task, so that each problem is told once.
+    kinds = {
+        (apply_site_rules(site, g.name, g.resources), g.spawns): g
+        for g in reversed(workflow.outline())
+        if not g.hidden
+    }
+    queues = (*site.partitions.values(), *site.profiles.values())
+    set_up = bool(site.setup or any(queue.setup for queue in queues))  # and so may have another PATH
+    problems: list[Problem] = []
+    try:
+        workflow.check(programs=not (set_up or any(resources.surroundings for resources, _ in kinds)))
+    except InputError as error:
+        problems += error.problems
+    for (resources, spawns), group in reversed(kinds.items()):
+        try:
+            if not resources.local and not site.capabilities.one_host:
+                place(site, resources)
+            if resources.surroundings or resources.ranks > 1:
+                from hpcflow.launch.checks import check_launch
+
+                check_launch(site, resources, spawns, folder, not (set_up or resources.software))
+        except InputError as error:
+            problems += (
+                Problem(f"{group.name}: {p.cause}", p.fix, group.origin or p.where) for p in error.problems
+            )
+    if problems:
+        raise InputError(*problems)
+
+
+def fetch_images(groups: Iterable[Group], site: Site, layout: Layout, folder: str) -> None:
+    for image in {
+        apply_site_rules(site, group.name, group.resources).image for group in groups if not group.hidden
+    } - {""}:
+        from hpcflow.control.images import fetch_image
+
+        fetch_image(site, image, layout, folder)

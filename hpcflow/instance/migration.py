@@ -1,0 +1,61 @@
+"""Reading an instance of format 1 as format 2.
+
+Nothing is rewritten on disk, so views work on a read-only copy, and beside a head of an older release.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import json
+
+from hpcflow.graph.model import Group
+from hpcflow.instance.journal import HeadStarted
+
+# Format 1 named each entry function by its module.
+_ENTRIES = {
+    "hpcflow.flowir.running.task:run": "flowir.task",
+    "hpcflow.flowir.running.loop:iterate": "flowir.loop",
+    "hpcflow.flowir.running.observer:repeat": "flowir.observer",
+    "hpcflow.flowir.running.observer:do_nothing": "flowir.nothing",
+    "hpcflow.flowir.running.stage_hook:watch": "flowir.stage_hook",
+    "hpcflow.flowir.running.interface:read_input_ids": "flowir.input_ids",
+    "hpcflow.flowir.running.interface:read_properties": "flowir.properties",
+    "hpcflow.steps.step:run": "steps.step",
+    "hpcflow.steps.gathering:run_gather": "steps.gather",
+    "hpcflow.steps.publishing:run_publish": "steps.publish",
+    "hpcflow.branching.evaluator:evaluate": "branching.evaluate",
+    "hpcflow.branching.entries:call": "branching.call",
+    "hpcflow.branching.entries:generate": "branching.generate",
+    "hpcflow.branching.entries:gather": "branching.gather",
+    "hpcflow.branching.entries:fail": "branching.fail",
+}
+# A fingerprint cannot be migrated, so one that includes an entry's name goes on using the old name.
+FINGERPRINTED_ENTRIES = {new: old for old, new in _ENTRIES.items()}
+
+
+def upgrade_groups(groups: list[Group]) -> list[Group]:
+    """Give groups the present names of their entries.
+
+    Every new group passes through here, since a task may create one from a template in its own payload.
+    """
+    for group in groups:
+        group.entry = _ENTRIES.get(group.entry, group.entry)
+    return groups
+
+
+def decode_head_started(line: bytes) -> HeadStarted:
+    """The first line of a journal of either format. Raises DecodeError if it is damaged."""
+    record = json.decode(line, type=dict[str, Any])
+    if "format" not in record:
+        _upgrade_site(record.get("settings", {}).get("site", {}))
+    return json.decode(json.encode(record), type=HeadStarted)
+
+
+def _upgrade_site(site: dict[str, Any]) -> None:
+    """Format 1 knew a backend's capabilities by its name."""
+    site["capabilities"] = {
+        "fork": {"one_host": True},
+        "slurm": {"mpi_launcher": "srun"},
+        "dask": {"owns_cores": False},
+    }.get(site.get("backend", "fork"), {})

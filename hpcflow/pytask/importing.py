@@ -1,0 +1,206 @@
+"""Imports from the copy of the user's code.
+
+Modules keep the user's own paths, so `__file__`, data files beside them and tracebacks are as they
+would be without the copy. Only the text comes from it.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, ModuleType
+
+from hpcflow.pytask.main_guard import defined_in, only_main_guards, without_main_guards
+from hpcflow.pytask.sources import Sources, saved_sources
+from hpcflow.util.errors import HpcflowError, InputError, Problem
+
+_SEEDING = rb"(?m)^\w.*(?:seed\(|(?:default_rng|Random|RandomState)\(\))"
+
+
+class EndOfScript(BaseException):
+    """Raised by a script that would start a run while it is being imported. The rest of it is skipped."""
+
+
+class _CopyLoader(SourceFileLoader):
+    source: bytes
+
+    def get_code(self, fullname: str | None) -> CodeType:
+        return compile(self.source, self.path, "exec", dont_inherit=True)
+
+
+class Code:
+    """The user's code in this process. It is also the finder that serves the copy to `import`."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.script: ModuleType | None = None
+        self.importing = False  # the script's top level is running
+        self.launched: object = None  # what it would have run, had it not been stopped by EndOfScript
+        self.root = ""  # the instance that a worker has opened it for
+        self.directory = ""  # the launch directory, or the instance if this host has none
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name.rpartition(".")[2] not in self._last_names:
+            return None
+        found = PathFinder.find_spec(name, path)
+        # A module that was deleted or moved since the launch is still in the copy.
+        file = found.origin if found and found.origin else self.sources.find_module(name)
+        file = file and os.path.abspath(file)
+        return self._spec(name, file) if file in self.sources.files else None
+
+    def _spec(self, name: str, file: str) -> ModuleSpec:
+        loader = _CopyLoader(name, file)
+        loader.source = self.sources.files[file]
+        spec = ModuleSpec(name, loader, origin=file)
+        spec.has_location = True
+        if file.endswith("/__init__.py"):
+            spec.submodule_search_locations = [os.path.dirname(file)]
+        return spec
+
+    def run_script(self) -> ModuleType:
+        """It becomes `__main__`, as pickle and multiprocessing expect, but its own test of that fails."""
+        module = sys.modules["__main__"] = ModuleType("__main__")
+        module.__file__, module.__package__ = self.sources.script, self.sources.package or None
+        self._run(without_main_guards, module)
+        self.script = module
+        return module
+
+    def run_guard(self) -> None:
+        """Run what the imported script has under `if __name__ == "__main__":`."""
+        assert self.script
+        self._run(only_main_guards, self.script)
+
+    def _run(self, cut: Callable[[ast.Module], ast.Module], module: ModuleType) -> None:
+        path = self.sources.script
+        with self.loading(path), contextlib.suppress(EndOfScript):
+            tree = ast.parse(self.sources.files[path], path)
+            exec(compile(cut(tree), path, "exec", dont_inherit=True), vars(module))
+
+    @contextlib.contextmanager
+    def loading(self, what: str) -> Iterator[None]:
+        """Surrounds what runs the top level of the user's files. A mistake in them raises InputError."""
+        self.importing = True
+        try:
+            yield
+        except HpcflowError:
+            raise
+        except (Exception, SystemExit, EndOfScript) as error:
+            from hpcflow.pytask.tracebacks import user_traceback
+
+            raise InputError(Problem(f"cannot be imported.\n{user_traceback(error)}", where=what)) from None
+        finally:
+            self.importing = False
+
+    @cached_property
+    def guarded(self) -> set[str]:
+        """The functions and classes under `if __name__ == "__main__":`, which a worker does not run."""
+        return defined_in(only_main_guards(ast.parse(self.sources.files[self.sources.script])))
+
+    @cached_property
+    def _last_names(self) -> set[str]:
+        stems = (path.removesuffix(".py").removesuffix("/__init__") for path in self.sources.files)
+        return set(map(os.path.basename, stems))
+
+
+_active: Code | None = None
+
+
+def active_code() -> Code | None:
+    return _active
+
+
+def activate(sources: Sources, script: ModuleType | None = None) -> Code:
+    """Serve later imports from `sources`. `script` is the module, if Python has run it already."""
+    global _active
+    if _active:
+        sys.meta_path.remove(_active)
+        _forget(_active.sources)
+    _active = Code(sources)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _active)
+    sys.path[:0] = [path for path in sources.paths if path not in sys.path]
+    if sources.folder not in sys.path[:1]:
+        sys.path.insert(0, sources.folder)
+    sys.path += [root for root in sources.roots if root not in sys.path]
+    _active.script = script
+    return _active
+
+
+def import_script(sources: Sources) -> ModuleType:
+    """Run the script's top level, without its main guard. A mistake in it raises InputError.
+
+    It replaces this process's `__main__`.
+    """
+    return activate(sources).run_script()
+
+
+def open_code(root: str) -> Code:
+    """Make an instance's code importable in a worker. Call it before unpacking; it is free after once.
+
+    The first call changes into the launch directory, where the script's top level expects to run.
+    """
+    code = _active
+    if code and code.root == root:
+        return code
+    sources = saved_sources(root)
+    directory = sources.cwd if os.path.isdir(sources.cwd) else root
+    os.chdir(directory)
+    # A worker that was forked from the launching process has imported it all already. But it must not
+    # draw the same random numbers as the other workers, unless the script asks for that.
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if (
+        not code
+        or code.sources != sources
+        or any(re.search(_SEEDING, text) for text in sources.files.values())
+    ):
+        code = activate(sources)
+    if sources.script:
+        sys.modules["__main__"] = code.script or code.run_script()
+    code.root, code.directory = root, directory
+    return code
+
+
+@contextlib.contextmanager
+def activated(sources: Sources) -> Iterator[Code]:
+    """As `activate`, for a while. Afterwards, imports are as they were."""
+    global _active
+    own, modules, path, finders = _active, dict(sys.modules), sys.path[:], sys.meta_path[:]
+    for name, module in modules.items():
+        if sources.find_module(name) not in ("", _file_of(module)):  # its namesake from another project
+            del sys.modules[name]
+    try:
+        yield activate(sources)
+    finally:
+        _forget(sources)
+        sys.modules.update(modules)
+        _active, sys.path[:], sys.meta_path[:] = own, path, finders
+
+
+def _forget(sources: Sources) -> None:
+    for name, module in list(sys.modules.items()):
+        if name != "__main__" and _file_of(module) in sources.files:
+            del sys.modules[name]
+
+
+def _file_of(module: object) -> object:
+    return getattr(module, "__dict__", {}).get("__file__")  # asking a lazy module would load it
+
+
+def is_importable(definition: object) -> bool:
+    """Whether another process can find this function or class by its name."""
+    module_name = getattr(definition, "__module__", None) or ""
+    parts = getattr(definition, "__qualname__", "").split(".")
+    found: object = sys.modules.get(module_name)
+    if module_name == "__main__" and not (
+        _active and _active.sources.script and parts[0] not in _active.guarded
+    ):
+        return False
+    for part in parts:
+        found = getattr(found, part, None)
+    return found is definition

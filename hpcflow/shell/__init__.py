@@ -1,0 +1,1 @@
+"""Writing shell scripts, and putting text into them so that it stays text."""

@@ -1,0 +1,41 @@
+"""Where the MPI launcher goes in a Command's line. The rest of the line runs once, and not on each rank."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from hpcflow.graph.context import Context
+from hpcflow.graph.outcomes import Outcome
+from hpcflow.util.errors import HpcflowError
+
+LAUNCHER = "launcher"  # the field
+LAUNCHER_WORDS = '"${hpcflow_launcher[@]}"'
+KEEP_LAUNCHER = 'hpcflow_launcher=("$@"); set --\n'
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_COMPOUND = re.compile(r"[;|\n]|(?<![<>])&(?!>)|^(\w+=|[(]|time\s)")
+_OWN_LAUNCHER = re.compile(r"(?<![^\s/;&|(])(mpirun|mpiexec|srun|ibrun)\s")
+_BASH_OR_SH = 'command -v bash >/dev/null && exec bash "$@"; exec sh "$@"'
+
+
+def with_launcher(line: str, step: str, image: str) -> str:
+    """The line of a Command with ranks, naming its launcher."""
+    bare = _QUOTED.sub("_", line)
+    if f"{{{LAUNCHER}}}" in line or (_OWN_LAUNCHER.search(bare) and not image):
+        return line
+    if _COMPOUND.search(bare) or _OWN_LAUNCHER.search(bare):
+        raise HpcflowError(
+            f"{step} has ranks, but its command does not show which program they are for.\n"
+            f"  Write {{{LAUNCHER}}} before that program, in place of any mpirun."
+        )
+    return f"{{{LAUNCHER}}} {line}"
+
+
+def run_script(ctx: Context, script: str) -> Outcome:
+    resources, arguments = ctx.resources, [script]
+    if resources.signal:
+        # The signal is for the script's programs. Bash would die of it, and they would then be killed.
+        arguments = ["-c", f'trap : {resources.signal_number}; trap "exit 143" TERM; . "./$0"', script]
+    if resources.image and resources.ranks == 1:
+        return ctx.run(["sh", "-c", _BASH_OR_SH, "sh", *arguments], os.environ)
+    return ctx.run(["bash", *arguments], os.environ, launches=resources.ranks > 1)

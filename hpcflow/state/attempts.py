@@ -1,0 +1,109 @@
+"""What follows when an attempt ends: success, a retry, or a failure and its consequences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from hpcflow.graph.model import REPLICA_MASK
+from hpcflow.graph.outcomes import Outcome, describe
+from hpcflow.graph.values import Missing
+from hpcflow.instance import journal, markers
+from hpcflow.state.retries import FREE_REASONS, NOT_THE_HOSTS_FAULT, RetryState, deserves_retry
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import (
+    DONE,
+    FAILED,
+    SKIPPED,
+    GraphNode,
+)
+
+_DISK_FULL = "the disk or the quota is full. Free some space, then: hpcflow resume"
+
+
+def finish(state: RunState, marker: markers.Finished) -> None:
+    """Take up the end of an attempt."""
+    task, outcome, graph = marker.task, marker.outcome, state.graph
+    parcel = state.parcel_of[task]
+    runner = state.runners[parcel.runner]
+    state.release(task)
+    state.forget_waits(task)
+    node = graph.node_of(task)
+    # A success counts for nothing if the producer before it in the parcel was then found lost, or
+    # if the head has rejected what the task did.
+    void = task in parcel.chained or (
+        task in graph.cancel_requested and graph.cancel_requested[task].state == "failed"
+    )
+    if not outcome.succeeded or void:
+        _not_done(state, node, marker, runner.hello.host)
+        return
+    if state.host_failures:
+        state.host_failures.pop(runner.hello.host, None)
+    if marker.sizes:
+        width, replica = len(marker.sizes), task & REPLICA_MASK
+        node.sizes = node.sizes or [-1] * (width * len(node.states))
+        node.sizes[replica * width : (replica + 1) * width] = marker.sizes
+    if task in state.retry_states and node.group.grows:
+        state.invalidator.remove_unconfirmed(task)
+    if parcel.chained:
+        parcel.chained.discard(next(iter(parcel.tasks), task))
+    graph.end(task, DONE)
+
+
+def _not_done(state: RunState, node: GraphNode, marker: markers.Finished, host: str) -> None:
+    """Requeue, skip or fail a task whose attempt did not succeed."""
+    task, outcome, graph = marker.task, marker.outcome, state.graph
+    retry = state.retry_states.setdefault(task, RetryState())
+    retry.attempts += 1
+    retry.in_place = outcome.then == "restart"
+    retry.restarts += retry.in_place
+    retry.dirty = not retry.in_place
+    if task not in graph.cancel_requested or graph.cancel_requested[task].state != "failed":
+        retry.outcome = outcome
+    if outcome.reason == "lost":
+        retry.longest_lost = max(retry.longest_lost, marker.seconds)
+    if outcome.reason == "disk":
+        state.stop(journal.Stopping("failed", _DISK_FULL))
+    for producer in (*marker.purged, *map(graph.find, outcome.lacking)):
+        if producer is not None:
+            state.invalidator.remake(producer)
+    blameless = outcome.reason in FREE_REASONS or (outcome.reason == "lost" and state.stopping)
+    if blameless or retry.in_place or task in graph.cancel_requested or not graph.may_run(task):
+        graph.requeue(task)
+    elif outcome.then == "skip":
+        graph.end(task, SKIPPED, Missing(graph.name_of(task), "skipped", describe(outcome)))
+    elif deserves_retry(retry, outcome, state.resources_of(task), state.settings):
+        if outcome.reason not in NOT_THE_HOSTS_FAULT and not node.group.resources.local:
+            state.host_failures[host] = state.host_failures.get(host, 0) + 1
+        graph.requeue(task)
+    else:
+        _react_to_failure(state, task)
+        graph.end(task, FAILED, Missing(graph.name_of(task), "failed", describe(outcome)))
+
+
+def reject(state: RunState, task: int, why: str) -> None:
+    """Fail a task by the head's own decision, with no retry."""
+    if task in state.parked:
+        state.wake(task)
+    if state.graph.state_of(task) < DONE and task not in state.graph.cancel_requested:
+        state.retry_states.setdefault(task, RetryState()).outcome = Outcome("setup", error=why)
+        state.graph.cancel([task], Missing(state.graph.name_of(task), "failed", why))
+        _react_to_failure(state, task)
+
+
+def _react_to_failure(state: RunState, task: int) -> None:
+    """Do what the group's `on_failure` asks for."""
+    node, name = state.graph.node_of(task), state.graph.name_of(task)
+    if node.group.on_failure == "contain":
+        for other in state.graph.nodes:
+            if other is node or (other.group.scope == node.group.scope and other.open):
+                other.failure_allowed = True
+                rest = (t for t in state.graph.tasks_of(other) if t != task)
+                cancel(state, rest, Missing(name, "cancelled", "failed"))
+    elif node.group.on_failure == "stop" and not state.settings.keep_going:
+        state.stop(journal.Stopping("failed", ""))
+
+
+def cancel(state: RunState, tasks: Iterable[int], cause: Missing) -> None:
+    state.graph.cancel(tasks, cause)
+    for task in sorted(state.parked & state.graph.cancel_requested.keys()):
+        state.wake(task)

@@ -1,0 +1,157 @@
+"""All that is known of a run: its graph, its jobs and runners, and who holds which task."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from hpcflow.graph.resources import Resources
+from hpcflow.graph.values import Key
+from hpcflow.instance import journal, markers
+from hpcflow.instance.journal import Ending, RunSettings
+from hpcflow.site.model import Site
+from hpcflow.site.placement import apply_site_rules
+from hpcflow.state.invalidation import Invalidator
+from hpcflow.state.retries import RetryState
+from hpcflow.state.task_graph import (
+    CANCELLED,
+    FAILED,
+    TaskGraph,
+)
+
+
+class JobState(Struct, omit_defaults=True):
+    """A job that has not ended: element `index` of the array `token`."""
+
+    token: str
+    index: int
+    id: str = ""
+    state: Literal["pending", "running", "unsure"] = "pending"
+    reason: str = ""
+    departed: int = 0  # how many of its runners have gone
+
+
+class RunnerState(Struct, omit_defaults=True):
+    hello: markers.Hello
+    offset: int = 0  # how much of its log has been read
+    parcels: set[str] = field(default_factory=set)
+
+
+class ParcelState(Struct, omit_defaults=True, gc=False):
+    """A published parcel, with those of its tasks that have neither ended nor been returned."""
+
+    name: str
+    tasks: dict[int, None]  # an ordered set
+    chained: set[int]  # those whose producer, just before them, has not succeeded yet
+    runner: str = ""  # empty until a claim is reported
+
+
+class WatchedKeys(Struct):
+    """The values that a running task has asked for."""
+
+    keys: list[Key]
+    number: int = 0  # of its last request
+
+
+def job_name(token: str, index: int) -> str:
+    return f"{token}.{index}"
+
+
+def job_of(runner: str) -> str:
+    """The name of a runner's job. A runner's name is that, a dot and a random word."""
+    return runner.rpartition(".")[0]
+
+
+class RunState(Struct, dict=True):
+    """The sum of a journal's records: see `hpcflow.state.apply`."""
+
+    graph: TaskGraph = field(default_factory=TaskGraph)
+    settings: RunSettings = field(default_factory=lambda: RunSettings(site=Site()))
+    began: float = 0
+    defined_at: Site | None = None  # the site as it was when the workflow was last read
+    stopping: journal.Stopping | None = None
+    ended: journal.Ended | None = None
+    retry_states: dict[int, RetryState] = field(default_factory=dict)
+    parcels: dict[str, ParcelState] = field(default_factory=dict)
+    watches: dict[int, WatchedKeys] = field(default_factory=dict)
+    blocked: dict[int, markers.Blocked] = field(default_factory=dict)
+    provisional: dict[int, markers.Finished] = field(default_factory=dict)  # see `markers.Provisional`
+    parked: set[int] = field(default_factory=set)
+    arrays: dict[str, journal.Submitting] = field(default_factory=dict)
+    jobs: dict[str, JobState] = field(default_factory=dict)  # that have not ended
+    runners: dict[str, RunnerState] = field(default_factory=dict)  # that have not gone
+    departed: set[str] = field(default_factory=set)  # runners that have left or were lost
+    # The tokens of arrays, until any job of the same shape claims a parcel. True once one of the array's
+    # jobs has ended by itself. Several of those in a row mean that jobs cannot start.
+    no_claim_yet: dict[str, bool] = field(default_factory=dict)
+    refusal: str = ""  # why the last array was not accepted
+    host_failures: dict[str, int] = field(
+        default_factory=dict
+    )  # attempts in a row that had to be retried, by host
+    successor: journal.HeadQueued | None = None
+    idle: float = 0  # core-seconds
+
+    def __post_init__(self) -> None:
+        self.invalidator = Invalidator(self.graph, self.retry_states)
+        self.parcel_of = {task: parcel for parcel in self.parcels.values() for task in parcel.tasks}
+
+    def resources_of(self, task: int) -> Resources:
+        """What a task's next attempt gets: its group's resources after the site's rules, or a retry's."""
+        retry, group = self.retry_states.get(task), self.graph.node_of(task).group
+        return (retry and retry.resources) or apply_site_rules(
+            self.settings.site, group.name, group.resources
+        )
+
+    def arrays_without_claim(self, token: str) -> list[str]:
+        """Those in `no_claim_yet` that have the same shape as this array."""
+        return [other for other in self.no_claim_yet if self.arrays[other].shape == self.arrays[token].shape]
+
+    def verdict(self) -> Ending:
+        """How the run ends, once no task is left to run."""
+        if self.stopping:
+            return self.stopping.ending
+        troubled = (
+            n for n in self.graph.nodes if n.cause and not n.removed and not self.graph.is_failure_allowed(n)
+        )
+        return "failed" if any(FAILED in n.states or CANCELLED in n.states for n in troubled) else "done"
+
+    def stop(self, record: journal.Stopping) -> None:
+        self.stopping = self.stopping or record
+
+    def job(self, token: str, index: int) -> JobState:
+        """A job's state, which is created if need be: a job that was recorded as ended may turn up."""
+        return self.jobs.setdefault(job_name(token, index), JobState(token, index))
+
+    def depart(self, name: str) -> None:
+        self.departed.add(name)
+        runner = self.runners.pop(name, None)
+        if runner and (job := self.jobs.get(job_name(runner.hello.token, runner.hello.index))):
+            job.departed += 1
+
+    def release(self, task: int) -> None:
+        """Take a task out of its parcel, and forget the parcel once it is empty."""
+        parcel = self.parcel_of.pop(task)
+        del parcel.tasks[task]
+        self.provisional.pop(task, None)
+        if not parcel.tasks:
+            del self.parcels[parcel.name]
+            if parcel.runner:
+                self.runners[parcel.runner].parcels.remove(parcel.name)
+
+    def forget_waits(self, task: int) -> None:
+        if self.watches.pop(task, None):
+            self.blocked.pop(task, None)
+
+    def requeue(self, tasks: list[int]) -> None:
+        """Take tasks out of their parcels, to be published again."""
+        for task in tasks:
+            self.release(task)
+            self.forget_waits(task)
+            self.graph.requeue(task)
+
+    def wake(self, task: int) -> None:
+        """Make a parked task ready, so that it is replayed."""
+        self.parked.discard(task)
+        self.forget_waits(task)
+        self.graph.requeue(task)

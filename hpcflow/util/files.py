@@ -1,0 +1,23 @@
+"""Finding programs, and reading the end of a file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+
+def which(program: str, env: Mapping[str, str]) -> str:
+    """The path of a program on the PATH of `env`, or "" if there is none."""
+    import shutil  # slow to import, and most runners never get here
+
+    return shutil.which(program, path=env.get("PATH", os.defpath) or os.curdir) or ""
+
+
+def tail(file: str | int, size: int) -> str:
+    """The last `size` bytes of a file, given by its path or descriptor, or "" if it cannot be read."""
+    try:
+        with open(file, "rb", closefd=isinstance(file, str)) as opened:
+            opened.seek(max(0, opened.seek(0, os.SEEK_END) - size))
+            return opened.read(size).decode(errors="replace")
+    except OSError:
+        return ""
