@@ -21,7 +21,7 @@ FAREWELL = 10  # seconds for a keeper without jobs to leave
 
 
 class DaskBackend(Backend):
-    capabilities = Capabilities(owns_cores=False)
+    capabilities = Capabilities(owns_cores=False, avoids_nodes=False)
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)

@@ -57,5 +57,5 @@ def _upgrade_site(site: dict[str, Any]) -> None:
     site["capabilities"] = {
         "fork": {"one_host": True},
         "slurm": {"mpi_launcher": "srun"},
-        "dask": {"owns_cores": False},
+        "dask": {"owns_cores": False, "avoids_nodes": False},
     }.get(site.get("backend", "fork"), {})

@@ -117,6 +117,7 @@ class Capabilities(Struct, frozen=True, kw_only=True, omit_defaults=True):
     one_host: bool = False  # jobs are processes beside the head: no queue, no partitions, no lag of files
     owns_cores: bool = True  # a job on a whole node has all its cores, so tasks can be pinned to theirs
     mpi_launcher: str = ""  # the scheduler's own, if its jobs have one
+    avoids_nodes: bool = True  # `submit` can keep jobs off the nodes in `JobArray.avoid`
 
 
 class Site(Struct, kw_only=True, omit_defaults=True):
