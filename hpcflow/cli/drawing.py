@@ -49,8 +49,7 @@ def _deliver(text: str, output: str) -> None:
 def graph(request: Request, output: str) -> None:
     """Draw a workflow before it runs, or a run with its states."""
     from hpcflow.control.workflows import front_end_for
-    from hpcflow.views.pages.diagrams import diagram_of_run, diagram_of_workflow
-    from hpcflow.views.pages.graph import render_graph
+    from hpcflow.views.report.graph import diagram_of_run, diagram_of_workflow, render_graph
 
     _check_ending(output, ".html", ".svg", ".dot")
     if not request.source or is_instance(request.source):
@@ -76,7 +75,7 @@ def graph(request: Request, output: str) -> None:
 )
 def report(instance: str | None, output: str) -> None:
     """Write a page of a run's results, failures, timeline and cost."""
-    from hpcflow.views.pages.report import render_report
+    from hpcflow.views.report.page import render_report
 
     _check_ending(output, ".html", ".htm")
     run = open_run(instance)

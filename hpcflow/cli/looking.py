@@ -20,26 +20,26 @@ from hpcflow.util.errors import HpcflowError, did_you_mean
 from hpcflow.views.console import show
 
 if TYPE_CHECKING:
-    from hpcflow.views.reading import Run
+    from hpcflow.views.loading import LoadedRun
 
 MOST_COMPLETIONS = 200
 STATES = list(dict.fromkeys(state.label for state in TaskState))
 
 
-def open_run(instance: str | None, skim: bool = False) -> Run:
-    from hpcflow.views.reading import Run
+def open_run(instance: str | None, lazy: bool = False) -> LoadedRun:
+    from hpcflow.views.loading import LoadedRun
 
     gc.disable()  # reading makes no cycles, and a large run would be searched for them again and again
-    return Run(find_instance(instance), skim)
+    return LoadedRun(find_instance(instance), lazy)
 
 
 def _complete_task(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from hpcflow.views.names import names_starting
+    from hpcflow.views.selection import names_starting
 
     with contextlib.suppress(HpcflowError, OSError):
         return list(
             islice(
-                names_starting(open_run(context.params.get("instance"), skim=True).graph, start),
+                names_starting(open_run(context.params.get("instance"), lazy=True).graph, start),
                 MOST_COMPLETIONS,
             )
         )
@@ -133,7 +133,7 @@ def ls(
     run = open_run(names[0] if named else None)
     tasks = select_tasks(run.state, names[named:], states, by_name=sort == "name")
     if as_csv:
-        from hpcflow.views.spreadsheet import show_csv
+        from hpcflow.views.listing import show_csv
 
         show_csv(run, tasks)
     elif as_json:
@@ -149,10 +149,10 @@ def view(task: str, instance: str | None) -> None:
 
     TASK is a name as `ls` gives it, or the end of one.
     """
-    from hpcflow.views.detail import show_task
-    from hpcflow.views.names import find_task
+    from hpcflow.views.selection import find_task
+    from hpcflow.views.task import show_task
 
-    run = open_run(instance, skim=True)
+    run = open_run(instance, lazy=True)
     show_task(run, find_task(run.graph, task))
 
 
@@ -167,9 +167,9 @@ def logs(
 ) -> None:
     """Print what a task wrote to stdout and stderr."""
     from hpcflow.graph.context import STDERR, STDOUT
-    from hpcflow.views.logs import show_logs
-    from hpcflow.views.names import find_task
+    from hpcflow.views.selection import find_task
+    from hpcflow.views.task import show_logs
 
-    run = open_run(instance, skim=True)
+    run = open_run(instance, lazy=True)
     files = [STDOUT] * (stdout or not stderr) + [STDERR] * (stderr or not stdout)
     show_logs(run, find_task(run.graph, task), files, attempt, follow)

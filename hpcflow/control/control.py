@@ -21,7 +21,7 @@ from hpcflow.state.run_state import RunState
 from hpcflow.util.errors import HpcflowError
 from hpcflow.util.processes import is_alive, pid_of
 from hpcflow.views.console import say, shown_path
-from hpcflow.views.ending import show_ending, show_roots_words
+from hpcflow.views.ending import show_ending, show_root_output
 
 
 def await_end(layout: Layout, timeout: float = float("inf")) -> RunState:
@@ -59,7 +59,7 @@ def await_end(layout: Layout, timeout: float = float("inf")) -> RunState:
 def wait(layout: Layout) -> int:
     """Print what a head on this terminal would have printed last, and return the exit code."""
     state = await_end(layout)
-    show_roots_words(layout, state)
+    show_root_output(layout, state)
     return show_ending(layout, state)
 
 

@@ -19,7 +19,7 @@ from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import find_instance, read_manifest
 from hpcflow.steps.naming import ROOT
 from hpcflow.util.errors import HpcflowError
-from hpcflow.views import reading
+from hpcflow.views import loading as reading
 from hpcflow.views.console import write
 from hpcflow.views.ending import show_ending
 from hpcflow.views.status import read_status, show_status
@@ -76,14 +76,14 @@ class Run:
             with contextlib.redirect_stderr(io.StringIO()) as text, contextlib.redirect_stdout(io.StringIO()):
                 show_ending(self._layout, state)
             raise RunFailed(text.getvalue().removeprefix("error: ").rstrip())
-        return results_of(reading.Run(self._layout))
+        return results_of(reading.LoadedRun(self._layout))
 
     def outputs(self, *patterns: str) -> dict[str, Any]:
         """Of the tasks that are done so far and match any pattern, like "trial*". It does not wait.
 
         For each name: a step's outputs as a dict, a function's value, or a FlowIR task's folder.
         """
-        return outputs_of(reading.Run(self._layout), patterns)
+        return outputs_of(reading.LoadedRun(self._layout), patterns)
 
     def cancel(self) -> None:
         """End the run, and return once its jobs have left the queue. It can be resumed."""

@@ -10,11 +10,11 @@ from hpcflow.graph.values import END, Value
 from hpcflow.pytask.promised import closure, unpack_whole
 from hpcflow.pytask.visiting import visiting
 from hpcflow.state.task_graph import DONE, GraphNode
-from hpcflow.views.names import name_filter
-from hpcflow.views.reading import RETURN, Run, folder_of
+from hpcflow.views.loading import RETURN, LoadedRun, folder_of
+from hpcflow.views.selection import name_filter
 
 
-def results_of(run: Run) -> dict[str, Any]:
+def results_of(run: LoadedRun) -> dict[str, Any]:
     """Of a run that has succeeded."""
     root, graph = run.layout.root, run.graph
     if run.manifest.front_end == "flowir":
@@ -31,7 +31,7 @@ def results_of(run: Run) -> dict[str, Any]:
         return {name: _values(run, graph.named(name)).get(RETURN) for name in result_names(graph)}
 
 
-def outputs_of(run: Run, patterns: Sequence[str]) -> dict[str, Any]:
+def outputs_of(run: LoadedRun, patterns: Sequence[str]) -> dict[str, Any]:
     """Of the tasks that are done, by name."""
     graph, matches = run.graph, name_filter(patterns or ["*"])
     done = {
@@ -53,7 +53,7 @@ def outputs_of(run: Run, patterns: Sequence[str]) -> dict[str, Any]:
         return {name: output(task) for name, task in done.items()}
 
 
-def _values(run: Run, node: GraphNode) -> dict[str, Any]:
+def _values(run: LoadedRun, node: GraphNode) -> dict[str, Any]:
     """An output that holds a promise is left out until that has a value."""
     names = [RETURN] if run.manifest.front_end == "branching" else node.values
     values = {}

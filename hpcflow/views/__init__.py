@@ -1,1 +1,1 @@
-"""Ways to look at a run. They only read the instance."""
+"""Views of a run for the terminal and the browser. They read the instance, and run no user code."""

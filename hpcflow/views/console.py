@@ -1,4 +1,4 @@
-"""Writing to a terminal that may have gone."""
+"""Writing to a terminal or a pipe, which may close at any time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _CONTROLS = r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
 def write(stream: TextIO, text: str) -> bool:
-    """False if nobody reads any more."""
+    """Write and flush. Returns False if the terminal or pipe has closed."""
     try:
         stream.write(text)
         stream.flush()
@@ -26,17 +26,17 @@ def write(stream: TextIO, text: str) -> bool:
 
 
 def say(text: str) -> None:
-    """Progress and errors."""
+    """Print a line of progress or an error, on stderr."""
     write(sys.stderr, text + "\n")
 
 
 def show(text: str) -> None:
-    """Results."""
+    """Print a line of results, on stdout."""
     write(sys.stdout, text + "\n")
 
 
 def as_text(text: str) -> str:
-    """A task's own words, without what would steer the terminal."""
+    """Remove escape sequences and control characters, so that a task's output cannot steer the terminal."""
     return re.sub(_CONTROLS, "", text)
 
 
@@ -53,7 +53,7 @@ def indented(text: str, margin: str) -> str:
 
 
 def shown_path(path: str) -> str:
-    """A path as the user would type it here."""
+    """A path as the user would type it: relative if it is in the current folder, and quoted if need be."""
     with contextlib.suppress(OSError):
         path = path.removeprefix(os.getcwd() + "/")
     return path if re.fullmatch(r"[\w@%+=:,./#-]+", path) else "'" + path.replace("'", "'\\''") + "'"

@@ -9,10 +9,10 @@ from hpcflow.instance.layout import Layout
 from hpcflow.state.run_state import RunState
 from hpcflow.util.units import counted, format_time
 from hpcflow.views.console import as_text, indented, say, show, shown_path
-from hpcflow.views.counts import tasks_in_words
+from hpcflow.views.wording import tasks_in_words
 
-MOST_NAMES = 50
-MOST_LINES = 20
+MOST_NAMES = 50  # of tasks whose failure the workflow allows
+MOST_ROOT_LINES = 20
 
 
 def show_ending(layout: Layout, state: RunState) -> int:
@@ -37,28 +37,31 @@ def show_ending(layout: Layout, state: RunState) -> int:
     return int(ended.ending != "done")
 
 
-def show_roots_words(layout: Layout, state: RunState) -> None:
-    """The end of what a root step printed, which is usually its result."""
-    from hpcflow.views.failures import tail
+def show_root_output(layout: Layout, state: RunState) -> None:
+    """Print the end of the root step's stdout, which usually holds its result."""
+    from hpcflow.views.failures import last_lines
 
     for node in state.graph.nodes[:1]:
-        if node.group.relays and (text := tail(f"{layout.root}/{node.group.folder}/{STDOUT}", MOST_LINES)):
+        if node.group.relays and (
+            text := last_lines(f"{layout.root}/{node.group.folder}/{STDOUT}", MOST_ROOT_LINES)
+        ):
             show(text)
 
 
 def _show_job_log(layout: Layout, token: str) -> None:
-    from hpcflow.views.failures import tail
+    """Print the end of one job's log, from the array `token`, whose failure stopped the run."""
+    from hpcflow.views.failures import last_lines
 
     for name in sorted(os.listdir(layout.jobs)):
         path = f"{layout.jobs}/{name}"
-        if name.startswith(token) and name.endswith(".out") and (text := tail(path)):
+        if name.startswith(token) and name.endswith(".out") and (text := last_lines(path)):
             say(f"{indented(text, '  | ')}\n  log: {shown_path(path)}")
             return
 
 
 def _show_failures(layout: Layout, state: RunState) -> None:
     from hpcflow.views.failures import MOST_CAUSES, find_causes, names_of
-    from hpcflow.views.reading import folder_of
+    from hpcflow.views.loading import folder_of
 
     found = find_causes(layout, state)
     causes = [cause for cause in found if not cause.failure_allowed]
@@ -78,6 +81,6 @@ def _show_failures(layout: Layout, state: RunState) -> None:
         say(as_text("\n".join(filter(None, lines))))
     if rest := sum(len(cause.tasks) for cause in causes[MOST_CAUSES:]):
         say(f"{rest:,} more failed otherwise. See: hpcflow ls {shown_path(layout.root)} --state failed")
-    if failure_allowed := sorted(task for cause in found if cause.failure_allowed for task in cause.tasks):
-        names = names_of(state, failure_allowed, MOST_NAMES)
-        say(f"{counted(len(failure_allowed), 'task')} failed, which the workflow allows: {names}")
+    if allowed := sorted(task for cause in found if cause.failure_allowed for task in cause.tasks):
+        names = names_of(state, allowed, MOST_NAMES)
+        say(f"{counted(len(allowed), 'task')} failed, which the workflow allows: {names}")

@@ -1,11 +1,10 @@
-"""Progress while the head runs: a live display on a terminal, plain lines anywhere else."""
+"""What the head prints while it runs: a live display on a terminal, and plain lines anywhere else."""
 
 from __future__ import annotations
 
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from hpcflow.instance.epochs import list_heads
 from hpcflow.instance.layout import Layout
@@ -14,20 +13,22 @@ from hpcflow.instance.markers import Finished, Marker, Printed, Started
 from hpcflow.state.run_state import RunState
 from hpcflow.util.units import format_time
 from hpcflow.views.console import one_line, say, shown_path, write
-from hpcflow.views.counts import duration, jobs_in_words, tasks_in_words
 from hpcflow.views.screen import Screen
-
-if TYPE_CHECKING:
-    from hpcflow.views.live import LiveDisplay
+from hpcflow.views.summary import Summariser, draw_summary, save_summary
+from hpcflow.views.wording import duration, jobs_in_words, tasks_in_words
 
 DRAW_AFTER = 0.4  # a run that is over sooner is not worth drawing
 LOG_AFTER = 1.0
 OBSERVE_EVERY = 3.0
-MOST_EVENTS = 200
+MOST_EVENTS = 200  # lines about single steps starting and ending
 _ENDINGS = {"ok": "done", "lost": "lost", "cancelled": "cancelled"}
+MOST_DRAWN_LINES = 20
+SAVE_EVERY = 2.0
 
 
 class ProgressDisplay:
+    """The head's observer. It also calls `observe` now and then, for the front end's own progress files."""
+
     def __init__(
         self, layout: Layout, manifest: Manifest, state: RunState, observe: Callable[[], None]
     ) -> None:
@@ -36,7 +37,7 @@ class ProgressDisplay:
         self._began = self._logged_at = self._observed_at = time.monotonic()
         self._screen = Screen(sys.stderr)
         self._live: LiveDisplay | None = None
-        self._last_line = self._complaint = ""
+        self._last_line = self._scheduler_error = ""
         self._observed_open = -1
         self._stopping = False
         self._events_left = MOST_EVENTS
@@ -45,9 +46,10 @@ class ProgressDisplay:
         site = state.settings.site
         say(f"Running {manifest.name} on {site.name or site.backend}, in {shown_path(layout.root)}")
 
-    def tick(self, complaint: str) -> float:
+    def tick(self, scheduler_error: str) -> float:
+        """Show what has changed, and return the seconds until the next call."""
         now, state = time.monotonic(), self._state
-        self._announce(complaint or state.refusal)
+        self._show_notices(scheduler_error or state.refusal)
         if now - self._observed_at >= OBSERVE_EVERY and state.graph.open != self._observed_open:
             self._observed_at, self._observed_open = now, state.graph.open
             self._observe()
@@ -55,8 +57,6 @@ class ProgressDisplay:
         if (early := (DRAW_AFTER if self._screen.is_terminal else LOG_AFTER) - elapsed) > 0:
             return early
         if self._live is None:
-            from hpcflow.views.live import LiveDisplay
-
             self._live = LiveDisplay(self._layout, state, self._epoch, self._screen)
         if not self._screen.is_terminal and now - self._logged_at >= min(60, max(1, elapsed / 10)):
             line = "; ".join(filter(None, [tasks_in_words(state.graph.counts), jobs_in_words(state)]))
@@ -69,12 +69,12 @@ class ProgressDisplay:
         """Relay what steps print, and say when the first few start and end."""
         for marker in markers:
             if self._events_left and isinstance(marker, Started | Printed | Finished):
-                self._report(marker)
+                self._show_start_or_end(marker)
             if type(marker) is Printed:
                 self._relay(marker)
 
-    def _report(self, marker: Started | Printed | Finished) -> None:
-        """A task's first sign is its start, since a quick one sends no `Started`."""
+    def _show_start_or_end(self, marker: Started | Printed | Finished) -> None:
+        """Any first marker of a task counts as its start, since a quick task sends no `Started`."""
         graph, task = self._state.graph, marker.task
         group = graph.node_of(task).group
         if group.hidden or not group.relays:
@@ -97,21 +97,55 @@ class ProgressDisplay:
         self._screen.clear()
         write(sys.stdout if marker.stream == 1 else sys.stderr, marker.text)
         if self._live:
-            self._live.held = not marker.text.endswith("\n")
+            self._live.mid_line = not marker.text.endswith("\n")
 
     def close(self) -> None:
-        self._announce(self._complaint)
+        self._show_notices(self._scheduler_error)
         self._screen.clear()
 
-    def _announce(self, complaint: str) -> None:
+    def _show_notices(self, scheduler_error: str) -> None:
+        """Say once which tasks run again, what the scheduler objects to, and that the run is cancelled."""
         state = self._state
-        news = [f"{name} runs again: {why}" for name, why in state.invalidator.changes]
+        notices = [f"{name} runs again: {why}" for name, why in state.invalidator.changes]
         state.invalidator.changes.clear()
-        if complaint and complaint != self._complaint:
-            news.append(f"Waiting for the scheduler, which says: {complaint}")
+        if scheduler_error and scheduler_error != self._scheduler_error:
+            notices.append(f"Waiting for the scheduler, which says: {scheduler_error}")
         if state.stopping and not self._stopping and state.stopping.ending == "cancelled":
-            news.append("Cancelling the run's jobs.")
-        self._complaint, self._stopping = complaint, state.stopping is not None
-        if news:
+            notices.append("Cancelling the run's jobs.")
+        self._scheduler_error, self._stopping = scheduler_error, state.stopping is not None
+        if notices:
             self._screen.clear()
-            say("\n".join(news))
+            say("\n".join(notices))
+
+
+class LiveDisplay:
+    """Keeps the run's summary current: redrawn if there is a terminal, and saved for `status`."""
+
+    def __init__(self, layout: Layout, state: RunState, epoch: int, screen: Screen) -> None:
+        self._layout, self._epoch, self._screen = layout, epoch, screen
+        self._summariser = Summariser(state)
+        self._saved: object = None
+        self._saved_at = -SAVE_EVERY
+        self._drawn: object = None
+        self.mid_line = False  # a task has printed half a line, which a redraw would erase
+
+    def update(self, elapsed: float) -> float:
+        """Returns the seconds until the next update."""
+        began, screen = time.process_time(), self._screen
+        summary = self._summariser.summarise()
+        content = (
+            [(row.counts, row.why) for row in summary.rows],
+            summary.counts,
+            summary.jobs,
+            summary.notes,
+        )
+        if content != self._saved and elapsed - self._saved_at >= SAVE_EVERY:
+            self._saved, self._saved_at = content, elapsed
+            save_summary(self._layout, summary, self._epoch)
+        if screen.is_terminal and not self.mid_line:
+            lines = draw_summary(screen, summary, min(MOST_DRAWN_LINES, screen.size.lines - 3))
+            screen.redraw([*lines, screen.paint(f"{format_time(round(elapsed))} so far", "dim")])
+        changed, self._drawn = content != self._drawn, content
+        # Updates may take a twentieth of the head's time, and far less while nothing changes.
+        cost = time.process_time() - began
+        return max(0.2 if screen.is_terminal else 1, 20 * cost) if changed else max(1, 200 * cost)

@@ -1,4 +1,4 @@
-"""What a stream can show, and redrawing in place."""
+"""A stream's size and colours, and redrawing in place."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TextIO
 
 from hpcflow.views.console import write
 
-_CODES = {
+_STYLE_CODES = {
     "bold": "1",
     "dim": "2",
     "waiting": "2",
@@ -24,6 +24,8 @@ _CODES = {
 
 
 class Screen:
+    """An output stream, with colours and redrawing if it is a terminal."""
+
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
         self.is_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
@@ -32,7 +34,7 @@ class Screen:
 
     @property
     def size(self) -> os.terminal_size:
-        """A pipe, or a terminal that does not say, has room for anything."""
+        """Unlimited for a pipe, and for a terminal that reports no size."""
         try:
             columns, lines = os.get_terminal_size(self.stream.fileno())
         except (OSError, ValueError):
@@ -40,14 +42,14 @@ class Screen:
         return os.terminal_size((columns or sys.maxsize, lines or sys.maxsize))
 
     def paint(self, text: str, style: str) -> str:
-        """`style` is a state, "bold" or "dim"."""
-        return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if self._coloured and text else text
+        """Colour the text. `style` is the label of a state, "bold" or "dim"."""
+        return f"\x1b[{_STYLE_CODES[style]}m{text}\x1b[0m" if self._coloured and text else text
 
     def redraw(self, lines: Sequence[str]) -> bool:
         """Replace what was drawn last. Wrapping is off meanwhile, so that the count of lines is true."""
         lines = lines[: self.size.lines - 1]
         back = f"\x1b[{self._drawn}F" if self._drawn else ""
-        # Line by line, since tmux takes erasing from the top corner for a page to keep.
+        # Erase line by line: tmux copies the screen to its history when it is erased from the top corner.
         spare = self._drawn - len(lines)
         rest = "\x1b[2K\n" * spare + f"\x1b[{spare}F" if spare > 0 else ""
         self._drawn = len(lines)

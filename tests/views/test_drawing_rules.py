@@ -14,13 +14,17 @@ from hpcflow.graph.diagram import Arrow, Box, Diagram, Figure, Spot
 from hpcflow.instance.journal import RunSettings
 from hpcflow.site.model import NodeType, Partition, Shape, Site
 from hpcflow.util.units import GIB, MIB
-from hpcflow.views.board import BAR, draw_board
-from hpcflow.views.folding import pattern_for
-from hpcflow.views.pages.dot import to_svg
-from hpcflow.views.pages.jobs import cores_held
-from hpcflow.views.pages.usage import round_memory, round_time
+from hpcflow.views.report.graph import to_svg
+from hpcflow.views.report.usage import cores_held, round_memory, round_time
 from hpcflow.views.screen import Screen
-from hpcflow.views.summary import Row, Summary, _Pace
+from hpcflow.views.summary import (
+    BAR_WIDTH,
+    RunSummary,
+    SummaryRow,
+    _TimeLeftEstimator,
+    draw_summary,
+    pattern_for,
+)
 
 counts = st.lists(st.sampled_from([0, 0, 1, 7, 1000, 2_000_000]), min_size=8, max_size=8)
 words = st.text("ab1./-_ ", min_size=1, max_size=90)
@@ -30,38 +34,38 @@ class Narrow(Screen):
     size = os.terminal_size((80, 24))
 
 
-@given(st.lists(st.builds(Row, words, counts, words, st.none() | st.floats(1, 1e6)), max_size=30))
+@given(st.lists(st.builds(SummaryRow, words, counts, words, st.none() | st.floats(1, 1e6)), max_size=30))
 def test_a_board_fits_its_screen(rows):
     totals = [sum(row.counts[state] for row in rows) for state in range(8)]
-    summary = Summary(
+    summary = RunSummary(
         at=0, began=0, ending="", site="", counts=totals, rows=rows, groups=len(rows), jobs="", notes=[]
     )
-    lines = draw_board(Narrow(io.StringIO()), summary, height=20)
+    lines = draw_summary(Narrow(io.StringIO()), summary, height=20)
     assert len(lines) <= 20
     assert max(map(len, lines)) < 80
 
 
 @given(counts)
 def test_a_bar_is_full_only_when_all_is_done_and_hides_no_failure(counts):
-    rows = [Row("a", counts)]
-    summary = Summary(
+    rows = [SummaryRow("a", counts)]
+    summary = RunSummary(
         at=0, began=0, ending="", site="", counts=counts, rows=rows, groups=1, jobs="", notes=[]
     )
-    bar = draw_board(Narrow(io.StringIO()), summary)[0].split()[1]
-    assert len(bar) == BAR
+    bar = draw_summary(Narrow(io.StringIO()), summary)[0].split()[1]
+    assert len(bar) == BAR_WIDTH
     assert ("x" in bar) == bool(counts[5])
-    assert (bar == "━" * BAR) == (0 < counts[4] == sum(counts))
+    assert (bar == "━" * BAR_WIDTH) == (0 < counts[4] == sum(counts))
 
 
 def test_the_time_left_follows_the_pace_and_leaves_out_the_wait_in_the_queue():
     def counts(queued, running, done):
         return [0, queued, 0, running, done, 0, 0, 0]
 
-    pace = _Pace(0, 0)
-    assert pace.left(1000, counts(100, 0, 0)) is None
-    assert pace.left(1030, counts(90, 10, 0)) is None
-    assert pace.left(1060, counts(80, 10, 10)) == 540
-    assert pace.left(1080, counts(80, 10, 10)) == 520
+    estimator = _TimeLeftEstimator(0, 0)
+    assert estimator.left(1000, counts(100, 0, 0)) is None
+    assert estimator.left(1030, counts(90, 10, 0)) is None
+    assert estimator.left(1060, counts(80, 10, 10)) == 540
+    assert estimator.left(1080, counts(80, 10, 10)) == 520
 
 
 @given(st.lists(st.text("ab12./-", min_size=1, max_size=8), min_size=1, max_size=5))

@@ -1,6 +1,6 @@
 import pytest
 
-from hpcflow.views.failures import _general, _telling, message_in, tail
+from hpcflow.views.failures import _error_lines, _normalised, last_lines, message_in
 
 
 def test_the_ending_shows_each_cause_once_with_a_count(failed):
@@ -58,8 +58,8 @@ def test_a_child_comes_before_the_parent_that_it_failed(user):
     ],
 )
 def test_which_messages_are_one_cause(first, second, same):
-    tin = _general("\n".join(_telling(first)), "main.tin", "/run/tin-1a")
-    gold = _general("\n".join(_telling(second)), "main.gold", "/run/gold-ff")
+    tin = _normalised("\n".join(_error_lines(first)), "main.tin", "/run/tin-1a")
+    gold = _normalised("\n".join(_error_lines(second)), "main.gold", "/run/gold-ff")
     assert (tin == gold) == same
 
 
@@ -82,4 +82,4 @@ def test_a_launchers_banner_does_not_hide_the_programs_words(tmp_path):
         f"{rule}\nPrimary job  terminated normally, but 1 process returned\na non-zero exit code.\n{rule}\n"
     )
     (tmp_path / "err").write_text(f"mesh is degenerate\n{banner * 3}")
-    assert tail(str(tmp_path / "err")) == "mesh is degenerate"
+    assert last_lines(str(tmp_path / "err")) == "mesh is degenerate"

@@ -12,7 +12,7 @@ from cluster import graphviz
 from hpcflow.instance.layout import Layout
 from hpcflow.state.loading import START, load_state, save_snapshot
 from hpcflow.state.run_state import RunState
-from hpcflow.views.skimming import skim_state
+from hpcflow.views.loading import load_state_lazily
 from support import REPOSITORY, wait_until
 
 
@@ -178,11 +178,11 @@ def test_a_large_run_is_skimmed_only_while_its_snapshot_is_whole(many, user):
     layout = Layout(str(user.instance))
     state, position = load_state(layout)
     save_snapshot(layout, state, position)
-    assert list(skim_state(layout)[0].graph.nodes) == state.graph.nodes
+    assert list(load_state_lazily(layout)[0].graph.nodes) == state.graph.nodes
     text = user.hpcflow("view", "child777").stdout
     assert text.startswith("main.child777: done\n")
     save_snapshot(layout, RunState(), START)
-    assert skim_state(layout) is None
+    assert load_state_lazily(layout) is None
     assert user.hpcflow("view", "child777").stdout == text
 
 

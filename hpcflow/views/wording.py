@@ -1,21 +1,29 @@
-"""Why work waits, in words."""
+"""Counts of tasks and jobs, times, and the reasons why a task waits, as the views word them."""
 
 from __future__ import annotations
 
+import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from hpcflow.graph.model import REPLICA_MASK
-from hpcflow.graph.values import Key
+from hpcflow.graph.model import REPLICA_MASK, TaskState
+from hpcflow.graph.values import Key, walk_promises
 from hpcflow.site.placement import place
 from hpcflow.state.run_state import JobState, RunState
-from hpcflow.state.task_graph import DONE, PUBLISHED, READY, WAITING, GraphNode
+from hpcflow.state.task_graph import (
+    DONE,
+    PUBLISHED,
+    READY,
+    WAITING,
+    GraphNode,
+)
 from hpcflow.util.errors import InputError
-from hpcflow.util.units import counted
+from hpcflow.util.units import counted, format_time
 
+LABELS = [state.label for state in TaskState]  # by state; READY and PUBLISHED are both "queued"
 MOST_PRODUCERS = 3
-# By how Slurm's reason begins.
-_MEANINGS = {
+# What Slurm's reasons for a pending job mean, by how they begin.
+_PENDING_REASONS = {
     "Priority": "other jobs are ahead",
     "Resources": "no nodes are free",
     "ReqNodeNotAvail": "its nodes are down or reserved",
@@ -33,8 +41,59 @@ _MEANINGS = {
 }
 
 
+def by_label(counts: Sequence[int]) -> dict[str, int]:
+    """Turn a count for each state into a count for each label. Labels with no tasks are left out."""
+    found: dict[str, int] = {}
+    for label, count in zip(LABELS, counts, strict=True):
+        if count:
+            found[label] = found.get(label, 0) + count
+    return found
+
+
+def not_done(counts: Sequence[int]) -> list[tuple[str, int]]:
+    """The labels other than "done" with their counts, from "cancelled" back to "waiting"."""
+    return [(label, count) for label, count in reversed(by_label(counts).items()) if label != "done"]
+
+
+def tasks_in_words(counts: Sequence[int]) -> str:
+    """Like "3/10 done, 2 running, 5 waiting"."""
+    others = (f"{count:,} {label}" for label, count in not_done(counts))
+    return ", ".join([f"{counts[TaskState.DONE]:,}/{sum(counts):,} done", *others])
+
+
+def overall_state(counts: Sequence[int]) -> str:
+    """The one label that stands for many tasks: "failed" if any has failed, else "running", and so on."""
+    found = by_label(counts)
+    order = ("failed", "running", "queued", "waiting", "cancelled", "done")
+    return next((label for label in order if label in found), "skipped")
+
+
+def duration(seconds: float) -> str:
+    """Like `format_time`, but in milliseconds for a very short time."""
+    if seconds >= 0.1:
+        return format_time(seconds)
+    return f"{seconds * 1000:.0f}ms" if seconds >= 0.001 else "<1ms"
+
+
+def jobs_in_words(state: RunState) -> str:
+    """Like "jobs: 8 running, 3 pending (Priority)", or "" if the scheduler holds none."""
+    kinds = Counter(
+        f"{job.state} ({job.reason})" if job.reason else job.state for job in remote_jobs(state)
+    ).most_common()
+    return "jobs: " + ", ".join(f"{count:,} {kind}" for kind, count in kinds) if kinds else ""
+
+
+def count_states(states: bytes) -> list[int]:
+    """The number of tasks in each state, given a byte for each task."""
+    return [states.count(state) for state in range(len(TaskState))]
+
+
+def clock_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
 def why_waiting(state: RunState, task: int, name_of: Callable[[GraphNode], str]) -> str:
-    """What holds up a task that has not ended. Empty if nothing does."""
+    """What holds up a task, or "" if nothing does. `name_of` gives the name to show for a producer."""
     graph = state.graph
     now, node = graph.state_of(task), graph.node_of(task)
     if now == WAITING:
@@ -52,23 +111,20 @@ def why_waiting(state: RunState, task: int, name_of: Callable[[GraphNode], str])
 
 
 def _waits_for(state: RunState, keys: Iterable[Key], name_of: Callable[[GraphNode], str]) -> str:
+    """Name the producers of the values that are still unset, among `keys` and the promises in them."""
     graph = state.graph
     names: dict[str, None] = {}
-    pending, seen = list(keys)[::-1], set()
-    while pending and len(names) <= MOST_PRODUCERS:
-        key = pending.pop()
-        if key in seen or key[0] not in graph.numbers:
-            continue
-        seen.add(key)
-        if (value := graph.value(key)) is None:
-            names[name_of(graph.named(key[0]))] = None
-        else:  # it may hold promises
-            pending += getattr(value, "needs", ())
+    for (producer, _), value in walk_promises(keys, graph.value):
+        if value is None and producer in graph.numbers:
+            names[name_of(graph.named(producer))] = None
+            if len(names) > MOST_PRODUCERS:
+                break
     more = ", ..." if len(names) > MOST_PRODUCERS else ""
     return f"waits for {', '.join(list(names)[:MOST_PRODUCERS])}{more}" if names else ""
 
 
 def _why_queued(state: RunState, task: int) -> str:
+    """Why a ready task has not started: its jobs are pending, or a limit is reached."""
     site, slots = state.settings.site, state.settings.slots
     resources, group = state.resources_of(task), state.graph.node_of(task).group
     if state.stopping:
@@ -103,12 +159,12 @@ def _why_queued(state: RunState, task: int) -> str:
 def _explained(reason: str) -> str:
     if reason in ("", "None"):
         return ""
-    meaning = next((words for start, words in _MEANINGS.items() if reason.startswith(start)), "")
+    meaning = next((words for start, words in _PENDING_REASONS.items() if reason.startswith(start)), "")
     return f": {meaning} ({reason})" if meaning else f": {reason}"
 
 
 def remote_jobs(state: RunState) -> list[JobState]:
-    """The jobs that the scheduler holds."""
+    """The jobs that the scheduler holds, without those that run beside the head."""
     return [
         job
         for job in state.jobs.values()

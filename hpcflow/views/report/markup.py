@@ -1,4 +1,4 @@
-"""Building HTML in which text stays text."""
+"""Building HTML, with all text escaped unless it is marked as `Markup`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 class Markup(str):
-    """Any other string is escaped."""
+    """HTML that is safe as it is. Any other string is escaped."""
 
 
 def joined(parts: Iterable[str]) -> Markup:
@@ -21,7 +21,7 @@ def joined(parts: Iterable[str]) -> Markup:
 
 
 def tag(element: str, *children: str, **attributes: object) -> Markup:
-    """`class_` stands for `class`, and `text_anchor` for `text-anchor`."""
+    """An element. Among the attributes, `class_` stands for `class` and `text_anchor` for `text-anchor`."""
     pairs = "".join(
         f' {name.rstrip("_").replace("_", "-")}="{html.escape(str(value))}"'
         for name, value in attributes.items()
@@ -40,7 +40,7 @@ def note(text: str) -> Markup:
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> Markup:
-    """Each entry is a sample's style, and what it stands for."""
+    """A legend. Each entry is the CSS of a swatch, and its text."""
     return tag("ul", *(tag("li", tag("i", style=style), text) for style, text in entries), class_="legend")
 
 

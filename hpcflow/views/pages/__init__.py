@@ -1,1 +1,0 @@
-"""Pictures and pages: the graph and the report."""

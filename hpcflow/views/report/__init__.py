@@ -1,0 +1,1 @@
+"""The pictures and pages that `graph` and `report` write."""
