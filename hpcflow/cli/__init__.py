@@ -8,13 +8,13 @@ import sys
 
 
 def main() -> None:
-    gc.disable()  # importing makes no garbage
+    gc.disable()  # importing makes no garbage, so collecting would only slow it
     from hpcflow.cli.group import cli, run_command
 
     gc.freeze()
     gc.enable()
     code = run_command(cli)
-    # Everything is on disk, and taking a large graph apart would only waste time.
+    # Skip Python's own exit: everything is on disk, and freeing a large graph takes time.
     try:
         sys.stdout.flush()
         sys.stderr.flush()

@@ -13,7 +13,7 @@ from hpcflow.steps.step import Step
 if TYPE_CHECKING:  # every worker imports this module with the script, and needs none of these
     import click
 
-    from hpcflow.control.options import RunOptions
+    from hpcflow.control.submit import RunOptions
     from hpcflow.steps.fields import Input
 
 
@@ -41,6 +41,10 @@ class Automation:
 
 
 def _commands(step: type[Step], script: str) -> click.Group:
+    """The script's command line: a `run` command with an option for each input of the root step.
+
+    Where an input takes the name of one of hpcflow's options, that one gets the prefix --hpcflow.
+    """
     import click
 
     from hpcflow.cli.options import run_options, set_option
@@ -51,12 +55,12 @@ def _commands(step: type[Step], script: str) -> click.Group:
     fields = list(fields_of(step).inputs.values())
 
     def run(options: RunOptions, settings: dict[str, str], **given: str | None) -> int:
-        from hpcflow.control.start import submit
+        from hpcflow.control.submit import submit
 
         texts = {field.attribute: given[f"input_{number}"] for number, field in enumerate(fields)}
         settings = {CONFIG_PREFIX + name if name in texts else name: text for name, text in settings.items()}
         settings.update({name: text for name, text in texts.items() if text is not None})
-        return submit("steps", Request(source=script, cwd=os.getcwd(), settings=settings), options)
+        return submit("steps", Request(source=script, cwd=os.getcwd(), settings=settings), options).exit_code
 
     about = vars(step).get("__doc__")
     command = click.command("run", help=about or f"Run {step.__name__}.")(set_option(run_options(run)))
@@ -65,11 +69,12 @@ def _commands(step: type[Step], script: str) -> click.Group:
     for option in command.params:
         option.opts = [f"--hpcflow{flag[1:]}" if flag in taken else flag for flag in option.opts]
     command.params[:0] = inputs
-    looks = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
-    return click.Group(commands=[command], help=about, context_settings=looks)
+    context_settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    return click.Group(commands=[command], help=about, context_settings=context_settings)
 
 
 def _option(field: Input[Any], name: str) -> click.Option:
+    """The option for an input. Its text is checked here, and parsed again when the workflow is loaded."""
     import click
 
     from hpcflow.steps.parsing import parse, spelling

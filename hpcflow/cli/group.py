@@ -1,4 +1,4 @@
-"""The commands by name, each imported only when it is used, and how their errors are shown."""
+"""The `hpcflow` group of commands, each imported only when it is used, and how errors are shown."""
 
 from __future__ import annotations
 
@@ -8,25 +8,27 @@ from collections.abc import Sequence
 import click
 
 from hpcflow.util.errors import HpcflowError, InputError, did_you_mean
-from hpcflow.views.console import say
+from hpcflow.views.console import say, show
 
+# The module of this package that defines each command, in the order of --help.
 MODULES = {
-    "submit": "running",
-    "plan": "running",
-    "resume": "running",
-    "wait": "running",
-    "cancel": "running",
-    "clean": "running",
-    "status": "looking",
-    "ls": "looking",
-    "view": "looking",
-    "logs": "looking",
-    "graph": "drawing",
-    "report": "drawing",
+    "submit": "run_commands",
+    "plan": "run_commands",
+    "resume": "run_commands",
+    "wait": "run_commands",
+    "cancel": "run_commands",
+    "clean": "run_commands",
+    "status": "view_commands",
+    "ls": "view_commands",
+    "view": "view_commands",
+    "logs": "view_commands",
+    "graph": "view_commands",
+    "report": "view_commands",
     "site": "site",
     "doctor": "site",
-    "completion": "completion",
+    "completion": "group",
 }
+# Names that other tools use. They are suggested, not accepted.
 SYNONYMS = {
     "run": "submit",
     "start": "submit",
@@ -38,6 +40,8 @@ SYNONYMS = {
 
 
 class LazyGroup(click.Group):
+    """Imports a command's module when the command is asked for, which keeps start-up quick."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(MODULES)
 
@@ -90,3 +94,15 @@ def run_command(command: click.Command, arguments: Sequence[str] | None = None, 
     except OSError as error:
         say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
         return 1
+
+
+@click.command(epilog="Example: hpcflow completion bash >> ~/.bashrc")
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a shell's script for completing commands and tasks."""
+    from click.shell_completion import get_completion_class
+
+    completer = get_completion_class(shell)
+    assert completer
+    root = click.get_current_context().find_root().command
+    show(completer(root, {}, "hpcflow", "_HPCFLOW_COMPLETE").source())

@@ -9,10 +9,9 @@ from typing import Any
 
 import click
 
-from hpcflow.control.options import RunOptions
 from hpcflow.graph.front_end import Request
 
-Command = Callable[..., Any]
+Callback = Callable[..., Any]
 _FILES: dict[str, Any] = {"multiple": True, "metavar": "FILE"}
 
 
@@ -66,7 +65,7 @@ _RUN = {
 instance_argument = click.argument("instance", required=False, type=click.Path(file_okay=False))
 
 
-def workflow_options(command: Command) -> Command:
+def workflow_options(command: Callback) -> Callback:
     """Give a command the workflow options as `request`, with the argument WORKFLOW if it has one."""
 
     @functools.wraps(command)
@@ -77,12 +76,14 @@ def workflow_options(command: Command) -> Command:
     return functools.reduce(lambda inner, option: option(inner), reversed(_WORKFLOW), wrapped)
 
 
-def run_options(command: Command, without: tuple[str, ...] = ()) -> Command:
+def run_options(command: Callback, without: tuple[str, ...] = ()) -> Callback:
     """Give a command the options of a run as `options`."""
     names = [name for name in _RUN if name not in without]
 
     @functools.wraps(command)
     def wrapped(**given: Any) -> Any:
+        from hpcflow.control.submit import RunOptions
+
         chosen = {name: value for name in names if (value := given.pop(name)) is not None}
         return command(options=RunOptions(**chosen), **given)
 

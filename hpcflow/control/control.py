@@ -1,4 +1,4 @@
-"""Waiting for a run and cancelling it, from any process."""
+"""Acting on an existing run from any process: taking it over, waiting, cancelling and cleaning."""
 
 from __future__ import annotations
 
@@ -9,23 +9,83 @@ import time
 
 from hpcflow.backend import open_backend
 from hpcflow.control.head_job import is_queued
-from hpcflow.control.resume import take_over
-from hpcflow.control.session import HeadAlive
-from hpcflow.instance.epochs import list_heads, live_head, request_cancel
+from hpcflow.control.session import HeadAlive, Session
+from hpcflow.graph.model import REPLICA_MASK
+from hpcflow.instance.epochs import journal_path, list_heads, live_head, request_cancel
 from hpcflow.instance.journal import Stopping
 from hpcflow.instance.layout import Layout
-from hpcflow.instance.manifest import read_manifest
-from hpcflow.instance.timing import pause_after
+from hpcflow.instance.manifest import protect_from_others, read_manifest
+from hpcflow.instance.timing import HEAD_HEARTBEAT, HEAD_LEASE, pause_after
 from hpcflow.state.loading import load_state
 from hpcflow.state.run_state import RunState
-from hpcflow.util.errors import HpcflowError
-from hpcflow.util.processes import is_alive, pid_of
-from hpcflow.views.console import say, shown_path
+from hpcflow.state.task_graph import DONE
+from hpcflow.util.errors import HpcflowError, InputError, Problem
+from hpcflow.util.processes import host_of, is_alive, pid_of
+from hpcflow.util.units import counted
+from hpcflow.views.console import say, show, shown_path
 from hpcflow.views.ending import show_ending, show_root_output
 
 
+def take_over(layout: Layout) -> Session:
+    """Open a session on a run whose head has gone, or raise HeadAlive.
+
+    A head on another host counts as gone once its journal has not grown for the length of its lease.
+    """
+    manifest = read_manifest(layout)
+    protect_from_others()
+    head = live_head(layout)
+    if head and not (head[1] and is_alive(head[1])):
+        if head[1]:
+            say(f"Waiting up to {HEAD_LEASE:.0f}s to see whether the head on {host_of(head[1])} is alive.")
+        size = os.path.getsize(journal_path(layout, head[0]))
+        deadline = time.monotonic() + HEAD_LEASE + HEAD_HEARTBEAT
+        while live_head(layout) == head and time.monotonic() < deadline:
+            if os.path.getsize(journal_path(layout, head[0])) != size:
+                break
+            time.sleep(0.2)
+    session = Session(layout, manifest)
+    if not session.state.defined_at:
+        raise InputError(
+            Problem(f"{shown_path(layout.root)} was cut short before it began.", "Submit it again.")
+        )
+    return session
+
+
+def clean(layout: Layout, dry_run: bool) -> None:
+    """Remove the files of an ended run that neither its results nor `resume` need."""
+    import shutil  # slow to import, and `submit` imports this module
+
+    state = take_over(layout).state
+    if not state.ended or state.jobs:
+        raise InputError(Problem("this run has not ended.", "Resume it or cancel it first."))
+    # The runners' logs can go too, since the journal has a copy of every marker.
+    folders = [
+        folder
+        for folder in (layout.attempts, layout.runners, layout.inboxes, layout.parcels, layout.jobs)
+        if os.path.isdir(folder)
+    ]
+    paths = [f"{folder}/{name}" for folder in folders for name in os.listdir(folder)]
+    if os.path.isdir(layout.checkpoints):
+        own = (
+            state.graph.node_of(task).group.task_folder(task & REPLICA_MASK)
+            for task in state.graph.tasks_in(DONE)
+        )
+        paths += filter(os.path.isdir, (f"{layout.checkpoints}/{folder}" for folder in own if folder))
+    count = 0
+    for path in paths:
+        count += 1 + sum(len(inner) + len(files) for _, inner, files in os.walk(path))
+        if not dry_run:
+            remove = shutil.rmtree if os.path.isdir(path) else os.unlink
+            remove(path)
+    verb = "Would remove" if dry_run else "Removed"
+    show(f"{verb} {counted(count, 'file')}: earlier attempts, spent checkpoints and job logs.")
+
+
 def await_end(layout: Layout, timeout: float = float("inf")) -> RunState:
-    """The state of a run once it has ended."""
+    """Wait until a run has ended, through any change of head, and return its state.
+
+    Raises TimeoutError after `timeout` seconds, and HpcflowError if the run is left with no head.
+    """
     read_manifest(layout)
     began = time.monotonic()
 
@@ -57,14 +117,14 @@ def await_end(layout: Layout, timeout: float = float("inf")) -> RunState:
 
 
 def wait(layout: Layout) -> int:
-    """Print what a head on this terminal would have printed last, and return the exit code."""
+    """Wait for a run's end, print its results as its head would, and return the exit code."""
     state = await_end(layout)
     show_root_output(layout, state)
     return show_ending(layout, state)
 
 
 def follow(layout: Layout) -> int:
-    """Stand in for a head that runs as a job: print how the run ends, and cancel it on Ctrl-C."""
+    """Like `wait`, but Ctrl-C cancels the run, as it would if the head ran here and not in a job."""
     try:
         return wait(layout)
     except KeyboardInterrupt:
@@ -73,14 +133,17 @@ def follow(layout: Layout) -> int:
 
 
 def cancel(layout: Layout) -> None:
-    """Return once the run has ended and its jobs have left the queue."""
+    """Cancel a run, and return once its jobs have left the queue.
+
+    A live head is asked to do that. If there is none, this process becomes the head and does it.
+    """
     read_manifest(layout)
     while True:
         while head := live_head(layout):
             request_cancel(layout, head[0])
             if head[1] and is_alive(head[1]):
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid_of(head[1]), signal.SIGCONT)  # in case of Ctrl-Z
+                    os.kill(pid_of(head[1]), signal.SIGCONT)  # it may have been stopped with Ctrl-Z
             while live_head(layout) == head:
                 time.sleep(0.1)
         try:

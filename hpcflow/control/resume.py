@@ -12,63 +12,42 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcflow.backend import open_backend
-from hpcflow.control.options import RunOptions
+from hpcflow.control.control import follow, take_over
 from hpcflow.control.session import HeadAlive, Mode, Session
-from hpcflow.control.sources import edited_sources, note_sources
-from hpcflow.control.workflows import check_workflow, fetch_images
+from hpcflow.control.submit import RunOptions
+from hpcflow.control.workflows import check_workflow, fetch_images, first_edited_source, save_source_stamps
 from hpcflow.graph.front_end import Request, open_front_end
 from hpcflow.instance import manifest as instances
-from hpcflow.instance.epochs import journal_path, live_head
+from hpcflow.instance.epochs import live_head
 from hpcflow.instance.files import stamp_of
 from hpcflow.instance.journal import Defined, HeadStarted, Record, Reopened, RunSettings
 from hpcflow.instance.layout import Layout
-from hpcflow.instance.timing import HEAD_HEARTBEAT, HEAD_LEASE
 from hpcflow.site.loading import choose_site
 from hpcflow.state.apply import apply
 from hpcflow.state.loading import load_state
 from hpcflow.state.run_state import RunState
 from hpcflow.state.task_graph import DONE
 from hpcflow.util.errors import InputError, Problem, did_you_mean
-from hpcflow.util.processes import host_of, is_alive
 from hpcflow.util.units import counted
 from hpcflow.views.console import say, show, shown_path
 from hpcflow.views.ending import show_ending
 
 MAX_CHANGES_SHOWN = 50
-HANDOVER = 60  # how long a head's job waits for the head that queued it to leave
+HANDOVER = 60  # for how many seconds a head's job waits for the head that queued it to leave
 
 
-class Resumption(Struct, kw_only=True):
+class ResumeOptions(Struct, kw_only=True):
+    """The options that `resume` has and `submit` lacks."""
+
     update: Request | None = None  # workflow options to add to those of the run
     rerun: tuple[str, ...] = ()
     once: bool = False
     in_job: bool = False  # as the head's own batch job
 
 
-def take_over(layout: Layout) -> Session:
-    """A session for an instance whose head is gone. Only time can tell that of one on another host."""
-    manifest = instances.read_manifest(layout)
-    instances.protect_from_others()
-    head = live_head(layout)
-    if head and not (head[1] and is_alive(head[1])):
-        if head[1]:
-            say(f"Waiting up to {HEAD_LEASE:.0f}s to see whether the head on {host_of(head[1])} is alive.")
-        size = os.path.getsize(journal_path(layout, head[0]))
-        deadline = time.monotonic() + HEAD_LEASE + HEAD_HEARTBEAT
-        while live_head(layout) == head and time.monotonic() < deadline:
-            if os.path.getsize(journal_path(layout, head[0])) != size:
-                break
-            time.sleep(0.2)
-    session = Session(layout, manifest)
-    if not session.state.defined_at:
-        raise InputError(
-            Problem(f"{shown_path(layout.root)} was cut short before it began.", "Submit it again.")
-        )
-    return session
-
-
-def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
-    unattended = how.once or how.in_job  # nobody has asked for what failed to be tried again
+def resume(layout: Layout, options: RunOptions, how: ResumeOptions) -> int:
+    """Become a run's next head, and return the exit code."""
+    unattended = how.once or how.in_job  # no user is asking, so failed tasks are not tried again
     deadline = time.monotonic() + HANDOVER
     while how.in_job and live_head(layout) and time.monotonic() < deadline:
         time.sleep(0.2)
@@ -79,37 +58,40 @@ def resume(layout: Layout, options: RunOptions, how: Resumption) -> int:
             return 0
         raise
     state = session.state
-    revising = how.update is not None or how.rerun
-    if state.ended and not revising and (unattended or state.ended.ending == "done"):
-        # Silently, or cron would mail the ending for ever.
+    changing = how.update is not None or how.rerun
+    if state.ended and not changing and (unattended or state.ended.ending == "done"):
+        # When unattended it prints nothing, or cron would mail the ending at every call.
         return int(state.ended.ending != "done") if unattended else show_ending(layout, state)
-    if (revising or options.site or options.backend) and not state.ended:
+    if (changing or options.site or options.backend) and not state.ended:
         where = shown_path(layout.root)
         fix = f"First finish it with `hpcflow resume {where}`, or end it with `hpcflow cancel {where}`."
         raise InputError(Problem("this run has not ended, so it cannot be changed.", fix))
 
     if how.update is not None and not (options.site or options.backend) and session.manifest.site:
         options = replace(options, site=session.manifest.site, backend=state.settings.site.backend)
-    settings = _settings(state.settings, options)
+    settings = _updated_settings(state.settings, options)
     if options.site or options.backend:
         session.manifest = replace(session.manifest, site=options.site_file)
     records: list[Record] = []
     if state.ended or (state.stopping and state.stopping.ending == "failed" and not unattended):
-        outdated = [] if how.update is None else _with_changed_files(state, layout.root)
+        outdated = [] if how.update is None else _tasks_with_changed_files(state, layout.root)
         records.append(Reopened(_find_tasks(state, how.rerun), outdated))
     if how.update is not None:
         records.append(_update(session, how.update, settings, options.dry_run))
-    elif edited := edited_sources(layout):
+    elif edited := first_edited_source(layout):
         say(f"note: {edited} has been edited since. This runs it as submitted; --update takes up edits.")
-    if revising or options.dry_run:
+    if changing or options.dry_run:
         _show_changes(layout, [HeadStarted("", 0, settings), *records], options.dry_run)
-    if not options.dry_run and (how.update is not None or options.site or options.backend):
+    if options.dry_run:
+        return 0
+    if how.update is not None or options.site or options.backend:
         instances.write_manifest(layout, session.manifest)
     mode: Mode = "in_job" if how.in_job else "once" if how.once else "detached" if options.detach else "here"
-    return 0 if options.dry_run else session.lead(records, settings, mode)
+    code = session.lead(records, settings, mode)
+    return follow(layout) if code is None else code
 
 
-def _settings(old: RunSettings, options: RunOptions) -> RunSettings:
+def _updated_settings(old: RunSettings, options: RunOptions) -> RunSettings:
     site = old.site
     if options.site or options.backend:
         with contextlib.closing(open_backend(choose_site(options.site, options.backend))) as backend:
@@ -123,6 +105,7 @@ def _settings(old: RunSettings, options: RunOptions) -> RunSettings:
 
 
 def _find_tasks(state: RunState, patterns: tuple[str, ...]) -> list[int]:
+    """The tasks that --rerun names: each pattern is a task's name, a group's name or a glob."""
     graph, tasks = state.graph, []
     for pattern in patterns:
         if (task := graph.find(pattern)) is not None:
@@ -143,8 +126,11 @@ def _find_tasks(state: RunState, patterns: tuple[str, ...]) -> list[int]:
     return tasks
 
 
-def _with_changed_files(state: RunState, root: str) -> list[int]:
-    """A parent that is itself unchanged would not be replayed, and so would not notice."""
+def _tasks_with_changed_files(state: RunState, root: str) -> list[int]:
+    """The tasks whose input files have changed since they were created.
+
+    Their parent cannot find that out, since it is not replayed unless it has changed itself.
+    """
     stamp = functools.cache(lambda files: stamp_of(map(os.fsdecode, files), root))
     return [
         task
@@ -155,8 +141,9 @@ def _with_changed_files(state: RunState, root: str) -> list[int]:
 
 
 def _update(session: Session, extra: Request, settings: RunSettings, dry_run: bool) -> Defined:
+    """Load the workflow again, with the options in `extra`, and install it unless this is a dry run."""
     layout, manifest = session.layout, session.manifest
-    request = _merged(manifest.request, extra)
+    request = _merged_request(manifest.request, extra)
     workflow = open_front_end(manifest.front_end).load(replace(request, updated=layout.root))
     check_workflow(workflow, settings.site, request.cwd)
     for warning in workflow.warnings:
@@ -166,11 +153,13 @@ def _update(session: Session, extra: Request, settings: RunSettings, dry_run: bo
     fetch_images(workflow.outline(), settings.site, layout, request.cwd)
     groups = workflow.install(layout.root)
     session.manifest = replace(manifest, request=request)
-    note_sources(layout, workflow)
+    save_source_stamps(layout, workflow)
     return Defined(list(groups))
 
 
-def _merged(old: Request, extra: Request) -> Request:
+def _merged_request(old: Request, extra: Request) -> Request:
+    """The run's workflow options with those of `--update` added, whose paths are made absolute."""
+
     def from_here(paths: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(os.path.join(extra.cwd, path) for path in paths)
 
@@ -193,6 +182,7 @@ def _merged(old: Request, extra: Request) -> Request:
 
 
 def _show_changes(layout: Layout, records: list[Record], dry_run: bool) -> None:
+    """Say which tasks `records` would make run again, and why."""
     state, _ = load_state(layout)  # a copy to try them on
     for record in records:
         apply(state, record)

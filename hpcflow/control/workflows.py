@@ -1,4 +1,4 @@
-"""Loading a workflow with the right front end, and checking it against the site."""
+"""Preparing a workflow to run: choosing its front end, checking it, and noticing later edits."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import os
 import re
 from collections.abc import Iterable
 
+import msgspec
+
 from hpcflow.graph.front_end import Request, Workflow
 from hpcflow.graph.model import Group
+from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
 from hpcflow.site.model import Site
 from hpcflow.site.placement import apply_site_rules, place
@@ -15,6 +18,7 @@ from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 
 def front_end_for(request: Request) -> str:
+    """The name of the front end that reads the requested workflow."""
     path = os.path.join(request.cwd, request.source)
     if not os.path.exists(path):
         folder, name = os.path.split(path.rstrip("/"))
@@ -31,15 +35,15 @@ def front_end_for(request: Request) -> str:
 
 
 def check_workflow(workflow: Workflow, site: Site, folder: str) -> None:
-    """Refuse, all at once, what is missing and what can never run at this site."""
-    # One group for each kind of task, so that each problem is told once.
+    """Raise one InputError for all that is missing, and for all tasks that can never run at this site."""
+    # One group for each kind of task, so that each problem is reported once.
     kinds = {
         (apply_site_rules(site, g.name, g.resources), g.spawns): g
         for g in reversed(workflow.outline())
         if not g.hidden
     }
     queues = (*site.partitions.values(), *site.profiles.values())
-    set_up = bool(site.setup or any(queue.setup for queue in queues))  # and so may have another PATH
+    set_up = bool(site.setup or any(queue.setup for queue in queues))  # then tasks may have another PATH
     problems: list[Problem] = []
     try:
         workflow.check(programs=not (set_up or any(resources.surroundings for resources, _ in kinds)))
@@ -62,9 +66,31 @@ def check_workflow(workflow: Workflow, site: Site, folder: str) -> None:
 
 
 def fetch_images(groups: Iterable[Group], site: Site, layout: Layout, folder: str) -> None:
-    for image in {
-        apply_site_rules(site, group.name, group.resources).image for group in groups if not group.hidden
-    } - {""}:
+    """Pull the container images that the groups use."""
+    resources = (apply_site_rules(site, group.name, group.resources) for group in groups if not group.hidden)
+    for image in {each.image for each in resources if each.image}:
         from hpcflow.control.images import fetch_image
 
         fetch_image(site, image, layout, folder)
+
+
+def save_source_stamps(layout: Layout, workflow: Workflow) -> None:
+    """Record the size and time of the workflow's own files, so that `resume` can point out an edit."""
+    stamps = [(os.fsencode(path), _stamp(path)) for path in workflow.sources()]
+    write_whole(layout.sources, [msgspec.json.encode(stamps)], 0o600)
+
+
+def first_edited_source(layout: Layout) -> str:
+    """The first of the workflow's files that has changed, or "". Files that are not found do not count."""
+    with open(layout.sources, "rb") as file:
+        stamps = msgspec.json.decode(file.read(), type=list[tuple[bytes, str]])
+    paths = ((os.fsdecode(path), stamp) for path, stamp in stamps)
+    return next((path for path, stamp in paths if _stamp(path) not in (stamp, "")), "")
+
+
+def _stamp(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ""
+    return f"{status.st_size}-{status.st_mtime_ns}"

@@ -255,3 +255,38 @@ def test_a_run_whose_head_is_a_job(user, slurm):
     done = user.run("python", user.write("driver.py", driver))
     assert "The head is queued as job" in done.stderr
     assert done.stdout == "{'answer': 42}\n"
+
+
+def test_a_workflows_threads_and_arguments_do_not_disturb_submit(user):
+    user.write(
+        "flow.py",
+        """
+        import argparse, os, threading, time
+        from hpcflow import Step
+
+        if "HPCFLOW_RUN" not in os.environ:  # while it is loaded, before any head starts
+            argparse.ArgumentParser().parse_args()
+            threading.Thread(target=time.sleep, args=[1000]).start()
+            print("printed on import", end="")
+
+        class Main(Step):
+            pass
+        """,
+    )
+    driver = """
+        import hpcflow
+
+        try:
+            hpcflow.submit("flow.py", instance="driver.py")
+        except hpcflow.InputError:
+            print(hpcflow.submit("flow.py", detach=False).instance)
+    """
+    printed = user.run("python", user.write("driver.py", driver)).stdout
+    assert printed.splitlines()[-1:] == [str(path) for path in user.folder.glob("*.instance")]
+    assert "printed on import" not in printed
+
+
+def test_a_workflow_that_kills_its_loader_is_reported(user):
+    user.write("flow.py", "import os; os._exit(7)")
+    failed = user.run("python", "-c", "import hpcflow; hpcflow.submit('flow.py')", expect=1)
+    assert "hpcflow's own process ended with exit code 7." in failed.stderr

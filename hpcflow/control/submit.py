@@ -1,15 +1,17 @@
-"""Starting a run."""
+"""Starting a run: checking the workflow, making its instance, and becoming its head."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from hpcflow.backend import open_backend
-from hpcflow.control.options import RunOptions
+from hpcflow.control.control import follow
 from hpcflow.control.session import Session, explaining_a_full_disk
-from hpcflow.control.sources import note_sources
-from hpcflow.control.workflows import check_workflow, fetch_images
+from hpcflow.control.workflows import check_workflow, fetch_images, save_source_stamps
 from hpcflow.graph.front_end import Request, open_front_end
 from hpcflow.instance import manifest as instances
 from hpcflow.instance.journal import Defined, RunSettings
@@ -18,8 +20,32 @@ from hpcflow.site.loading import choose_site
 from hpcflow.views.console import say
 
 
-def submit(front_end: str, request: Request, options: RunOptions) -> int:
-    """Run a workflow, and return the exit code."""
+class RunOptions(Struct, kw_only=True):
+    """The options of `submit` and `resume` that say how to run, as opposed to what."""
+
+    site: str = ""
+    backend: str = ""
+    instance: str = ""
+    slots: int = 0
+    keep_going: bool = False
+    retries: int | None = None
+    detach: bool = False
+    dry_run: bool = False
+
+    @property
+    def site_file(self) -> str:
+        """The site's name, or the absolute path of its file."""
+        name = self.site or os.environ.get("HPCFLOW_SITE", "")
+        return os.path.abspath(name) if os.path.isfile(name) else name
+
+
+class SubmitResult(NamedTuple):
+    exit_code: int
+    instance: str  # its path; empty after a dry run
+
+
+def submit(front_end: str, request: Request, options: RunOptions) -> SubmitResult:
+    """Run a workflow to its end, or with `options.detach` only until its head has started."""
     workflow = open_front_end(front_end).load(request)
     with contextlib.closing(open_backend(choose_site(options.site, options.backend))) as backend:
         site = backend.survey()
@@ -33,7 +59,7 @@ def submit(front_end: str, request: Request, options: RunOptions) -> int:
         from hpcflow.control.dry_run import show_jobs
 
         show_jobs(workflow, settings)
-        return 0
+        return SubmitResult(0, "")
 
     instances.protect_from_others()
     layout = instances.create_instance(options.instance or instances.default_root(workflow.name))
@@ -48,7 +74,7 @@ def submit(front_end: str, request: Request, options: RunOptions) -> int:
         with explaining_a_full_disk("submit again"):
             groups = workflow.install(layout.root)
             fetch_images(groups, site, layout, request.cwd)
-            note_sources(layout, workflow)
+            save_source_stamps(layout, workflow)
             instances.write_environment(layout, os.environ)
             instances.write_manifest(layout, manifest)
     except BaseException:
@@ -57,4 +83,5 @@ def submit(front_end: str, request: Request, options: RunOptions) -> int:
         shutil.rmtree(layout.root, ignore_errors=True)  # it holds only copies
         raise
     session = Session(layout, manifest)
-    return session.lead([Defined(list(groups))], settings, "detached" if options.detach else "here")
+    code = session.lead([Defined(list(groups))], settings, "detached" if options.detach else "here")
+    return SubmitResult(follow(layout) if code is None else code, layout.root)

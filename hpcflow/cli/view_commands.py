@@ -1,4 +1,4 @@
-"""The commands that look at a run from a terminal."""
+"""The commands that show a run: in the terminal, or as a picture or a page."""
 
 from __future__ import annotations
 
@@ -12,24 +12,27 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from hpcflow.cli.options import instance_argument
+from hpcflow.cli.options import instance_argument, workflow_options
+from hpcflow.graph.front_end import Request, open_front_end
 from hpcflow.graph.model import TaskState
+from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import find_instance
-from hpcflow.util.errors import HpcflowError, did_you_mean
-from hpcflow.views.console import show
+from hpcflow.util.errors import HpcflowError, InputError, Problem, did_you_mean
+from hpcflow.views.console import say, show, shown_path
 
 if TYPE_CHECKING:
     from hpcflow.views.loading import LoadedRun
 
 MOST_COMPLETIONS = 200
 STATES = list(dict.fromkeys(state.label for state in TaskState))
+STANDARD_OUTPUT = "-"
 
 
-def open_run(instance: str | None, lazy: bool = False) -> LoadedRun:
+def _open_run(instance: str | None, lazy: bool = False) -> LoadedRun:
     from hpcflow.views.loading import LoadedRun
 
-    gc.disable()  # reading makes no cycles, and a large run would be searched for them again and again
+    gc.disable()  # loading makes no reference cycles, and looking for them in a large run is slow
     return LoadedRun(find_instance(instance), lazy)
 
 
@@ -37,27 +40,24 @@ def _complete_task(context: click.Context, parameter: click.Parameter, start: st
     from hpcflow.views.selection import names_starting
 
     with contextlib.suppress(HpcflowError, OSError):
-        return list(
-            islice(
-                names_starting(open_run(context.params.get("instance"), lazy=True).graph, start),
-                MOST_COMPLETIONS,
-            )
-        )
+        run = _open_run(context.params.get("instance"), lazy=True)
+        return list(islice(names_starting(run.graph, start), MOST_COMPLETIONS))
     return []
 
 
 def _with_task(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the argument TASK and the option --instance."""
     help = "The run. Default: the newest one here."
     command = click.option("--instance", type=click.Path(file_okay=False), metavar="DIR", help=help)(command)
     return click.argument("task", shell_complete=_complete_task)(command)
 
 
-def _words(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
+def _split_list(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
     return [word for value in values for word in value.lower().replace(",", " ").split()]
 
 
-def _states(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    states = _words(context, parameter, values)
+def _parse_states(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    states = _split_list(context, parameter, values)
     for state in states:
         if state not in STATES:
             fix = did_you_mean(state, STATES, f"Choose from: {', '.join(STATES)}.")
@@ -65,8 +65,8 @@ def _states(context: click.Context, parameter: click.Parameter, values: tuple[st
     return states
 
 
-def is_instance(path: str) -> bool:
-    """Or was meant to be one."""
+def _is_instance(path: str) -> bool:
+    """Whether a path is an instance, or is named like one."""
     return os.path.lexists(Layout(path).private) or path.rstrip("/").endswith(".instance")
 
 
@@ -96,7 +96,7 @@ def status(instance: str | None, watch: bool, every_group: bool, as_json: bool) 
     "states",
     multiple=True,
     metavar="STATE,...",
-    callback=_states,
+    callback=_parse_states,
     shell_complete=lambda context, parameter, start: [state for state in STATES if state.startswith(start)],
     help=f"Only tasks that are {', '.join(STATES[:-1])} or {STATES[-1]}.",
 )
@@ -111,7 +111,7 @@ def status(instance: str | None, watch: bool, every_group: bool, as_json: bool) 
     "--columns",
     multiple=True,
     metavar="COLUMN,...",
-    callback=_words,
+    callback=_split_list,
     help="Any of: name, state, needs, attempts, exit, job, host, started, time, cpu, memory, folder, run, "
     "branch, output, reason, result. Default: name,state,time,result.",
 )
@@ -129,13 +129,11 @@ def ls(
 
     if as_json + as_csv + bool(columns) > 1:
         raise click.UsageError("Choose one of --json, --csv and --columns.")
-    named = bool(names) and (is_instance(names[0]) or names[0].startswith(("/", "./", "../")))
-    run = open_run(names[0] if named else None)
+    named = bool(names) and (_is_instance(names[0]) or names[0].startswith(("/", "./", "../")))
+    run = _open_run(names[0] if named else None)
     tasks = select_tasks(run.state, names[named:], states, by_name=sort == "name")
     if as_csv:
-        from hpcflow.views.listing import show_csv
-
-        show_csv(run, tasks)
+        listing.show_csv(run, tasks)
     elif as_json:
         listing.show_json(run, tasks)
     else:
@@ -152,7 +150,7 @@ def view(task: str, instance: str | None) -> None:
     from hpcflow.views.selection import find_task
     from hpcflow.views.task import show_task
 
-    run = open_run(instance, lazy=True)
+    run = _open_run(instance, lazy=True)
     show_task(run, find_task(run.graph, task))
 
 
@@ -170,6 +168,72 @@ def logs(
     from hpcflow.views.selection import find_task
     from hpcflow.views.task import show_logs
 
-    run = open_run(instance, lazy=True)
+    run = _open_run(instance, lazy=True)
     files = [STDOUT] * (stdout or not stderr) + [STDERR] * (stderr or not stdout)
     show_logs(run, find_task(run.graph, task), files, attempt, follow)
+
+
+def _check_extension(output: str, *extensions: str) -> None:
+    """Refuse a wrong -o before any work is done. This also keeps -o from overwriting a workflow's file."""
+    if output not in ("", STANDARD_OUTPUT) and not output.lower().endswith(extensions):
+        raise InputError(
+            Problem(f"cannot tell what to write to {output}.", f"End it in {' or '.join(extensions)}.", "-o")
+        )
+
+
+def _write_output(text: str, output: str) -> None:
+    if output == STANDARD_OUTPUT:
+        show(text)
+        return
+    try:
+        write_whole(output, [text.encode(errors="replace")])
+    except OSError as error:
+        raise InputError(Problem(f"cannot write {output}: {error.strerror}.", "Choose another -o.")) from None
+    show(shown_path(os.path.abspath(output)))
+
+
+@click.command(epilog="Example: hpcflow graph examples/collatz/workflow.py -o collatz.svg")
+@click.argument("workflow", required=False, default="", metavar="[WORKFLOW|INSTANCE]", type=click.Path())
+@click.option(
+    "-o",
+    "--output",
+    default="",
+    metavar="FILE",
+    type=click.Path(),
+    help="An .html, .svg or .dot file, or - for DOT on stdout. Default: NAME-graph.html.",
+)
+@workflow_options
+def graph(request: Request, output: str) -> None:
+    """Draw a workflow before it runs, or a run with its states."""
+    from hpcflow.control.workflows import front_end_for
+    from hpcflow.views.report.graph import diagram_of_run, diagram_of_workflow, render_graph
+
+    _check_extension(output, ".html", ".svg", ".dot")
+    if not request.source or _is_instance(request.source):
+        if request != Request(source=request.source, cwd=request.cwd):
+            raise click.UsageError("An instance is drawn as it is, so it takes no inputs or variables.")
+        run = _open_run(request.source)
+        name, diagram = run.manifest.name, diagram_of_run(run)
+    else:
+        front_end = front_end_for(request)
+        workflow = open_front_end(front_end).load(request)
+        for warning in workflow.warnings:
+            say(f"warning: {warning}")
+        name, diagram = workflow.name, diagram_of_workflow(front_end, workflow)
+    output = output or f"{name}-graph.html"
+    form = "dot" if output == STANDARD_OUTPUT else output.lower().rpartition(".")[2]
+    _write_output(render_graph(name, diagram, form), output)
+
+
+@click.command(epilog="Example: hpcflow report -o run.html")
+@instance_argument
+@click.option(
+    "-o", "--output", default="", metavar="FILE", type=click.Path(), help="Default: NAME-report.html."
+)
+def report(instance: str | None, output: str) -> None:
+    """Write a page of a run's results, failures, timeline and cost."""
+    from hpcflow.views.report.page import render_report
+
+    _check_extension(output, ".html", ".htm")
+    run = _open_run(instance)
+    _write_output(render_report(run), output or f"{run.manifest.name}-report.html")

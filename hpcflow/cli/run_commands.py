@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+from typing import TYPE_CHECKING
 
 import click
 
 from hpcflow.cli.options import instance_argument, run_options, workflow_options
-from hpcflow.control.options import RunOptions
 from hpcflow.control.workflows import front_end_for
-from hpcflow.graph.front_end import Request
+from hpcflow.graph.front_end import Request, open_front_end
+from hpcflow.instance.manifest import find_instance
+
+if TYPE_CHECKING:
+    from hpcflow.control.submit import RunOptions
 
 _workflow = click.argument("workflow", type=click.Path())
 
@@ -20,9 +24,9 @@ _workflow = click.argument("workflow", type=click.Path())
 @workflow_options
 def submit(request: Request, options: RunOptions) -> int:
     """Run a workflow: a FlowIR package, a YAML file or a Python file."""
-    from hpcflow.control import start
+    from hpcflow.control import submit
 
-    return start.submit(front_end_for(request), request, options)
+    return submit.submit(front_end_for(request), request, options).exit_code
 
 
 @click.command(epilog="Example: hpcflow plan examples/sum-numbers --set numberOfPoints=1000000")
@@ -31,7 +35,6 @@ def submit(request: Request, options: RunOptions) -> int:
 @click.option("--json", "as_json", is_flag=True, help="Every task, for scripts.")
 def plan(request: Request, as_json: bool) -> None:
     """Check a workflow and list its tasks, without running it."""
-    from hpcflow.graph.front_end import open_front_end
     from hpcflow.views.plan import show_plan
 
     show_plan(open_front_end(front_end_for(request)).load(request), as_json)
@@ -56,11 +59,10 @@ def resume(
 ) -> int:
     """Continue a run. Finished tasks stay finished."""
     from hpcflow.control import resume
-    from hpcflow.instance.manifest import find_instance
 
     if not update and request != Request(source="", cwd=request.cwd):
         raise click.UsageError("Changing the workflow's inputs or variables needs --update.")
-    how = resume.Resumption(update=request if update else None, rerun=rerun, once=once, in_job=in_job)
+    how = resume.ResumeOptions(update=request if update else None, rerun=rerun, once=once, in_job=in_job)
     return resume.resume(find_instance(instance), options, how)
 
 
@@ -68,20 +70,18 @@ def resume(
 @instance_argument
 def wait(instance: str | None) -> int:
     """Wait until a run ends, and print its results."""
-    from hpcflow.control import control
-    from hpcflow.instance.manifest import find_instance
+    from hpcflow.control.control import wait
 
-    return control.wait(find_instance(instance))
+    return wait(find_instance(instance))
 
 
 @click.command(epilog="Example: hpcflow cancel sum-numbers-*.instance")
 @instance_argument
 def cancel(instance: str | None) -> None:
     """End a run and its jobs. It can be resumed later."""
-    from hpcflow.control import control
-    from hpcflow.instance.manifest import find_instance
+    from hpcflow.control.control import cancel
 
-    control.cancel(find_instance(instance))
+    cancel(find_instance(instance))
 
 
 @click.command(epilog="Example: hpcflow clean --dry-run")
@@ -89,7 +89,6 @@ def cancel(instance: str | None) -> None:
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 def clean(instance: str | None, dry_run: bool) -> None:
     """Remove earlier attempts, spent checkpoints and job logs. Results stay, and so does `resume`."""
-    from hpcflow.control import cleaning
-    from hpcflow.instance.manifest import find_instance
+    from hpcflow.control.control import clean
 
-    cleaning.clean(find_instance(instance), dry_run)
+    clean(find_instance(instance), dry_run)
