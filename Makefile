@@ -21,11 +21,11 @@ check: $(VENV)/.installed-dev
 
 lock: $(VENV)/.installed-dev
 	"$(BIN)/uv" pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
-		--extra dask --extra interface --extra mpi pyproject.toml requirements-dev.in -o requirements.lock
+		--extra dask --extra graph --extra interface --extra mpi pyproject.toml requirements-dev.in -o requirements.lock
 
 $(VENV)/.installed: pyproject.toml requirements.lock
 	tools/make-venv $(PYTHON) $(VENV)
-	"$(BIN)/python" -m pip install --quiet --constraint requirements.lock --editable .
+	"$(BIN)/python" -m pip install --quiet --constraint requirements.lock --editable '.[graph]'
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -14,7 +14,7 @@ RUN apt-get -qq update \
     && DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends install python3-venv >/dev/null \
     && python3 -m venv /opt/hpcflow \
     && /opt/hpcflow/bin/pip install --quiet --no-cache-dir --constraint /opt/source/requirements.lock \
-        "/opt/source[mpi]" mpich \
+        "/opt/source[graph,mpi]" mpich \
     && rm -rf /opt/source /var/lib/apt/lists/* /var/cache/apt/archives/*.deb
 ENV PATH=/opt/hpcflow/bin:$PATH
 CMD ["bash"]

@@ -173,7 +173,7 @@ def test_an_output_too_large_for_a_marker_is_listed_whole(user):
     assert len(user.hpcflow("ls").stdout) < 400
 
 
-def test_a_large_run_is_skimmed_only_while_its_snapshot_is_whole(many, user):
+def test_a_large_run_is_loaded_lazily_only_while_its_snapshot_is_whole(many, user):
     shutil.copytree(many.instance, user.instance)
     layout = Layout(str(user.instance))
     state, position = load_state(layout)

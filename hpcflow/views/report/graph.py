@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import cast
 
@@ -178,13 +179,20 @@ def to_dot(diagram: Diagram) -> str:
 
 
 def to_svg(diagram: Diagram) -> str:
+    """Lay a diagram out with Graphviz. Raises HpcflowError if that is missing or cannot be loaded."""
+    otherwise = "Or write the graph to a .dot file, and lay that out elsewhere."
     try:
         import pygraphviz  # type: ignore[import-untyped]
+    except ModuleNotFoundError:
+        raise HpcflowError(
+            "drawing a graph needs pygraphviz, from hpcflow's extra `graph`, which is not installed.\n"
+            f"  Install it with: {sys.executable} -m pip install 'pygraphviz>=2.0'\n  {otherwise}"
+        ) from None
     except ImportError as error:
         raise HpcflowError(
             f"Graphviz cannot be loaded here ({error}).\n"
             "  It needs GLib and X11: on Debian, the packages libglib2.0-0, libxext6 and libxrender1.\n"
-            "  Or write the graph to a .dot file, and lay that out elsewhere."
+            f"  {otherwise}"
         ) from None
 
     with _stderr_silenced():
