@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 
 from hpcflow.flowir.environment import SHELL_PATH, expand
@@ -12,15 +11,6 @@ TOO_LONG_FIX = (
     "Use a :link reference instead of passing every replica: it puts a link to each replica's folder in the "
     "working directory, and the program can list them there."
 )
-_SHELL_WORD = re.compile(
-    r"(?:[.:!{]|\[\[|case|cd|command|eval|exec|exit|export|for|if|read|set|source|trap|ulimit|umask|unset"
-    r"|until|while)$|\w+[=(]|[(#]|\$\("
-)
-
-
-def is_shell_word(word: str) -> bool:
-    """Whether a line that starts like this starts with something other than a program's name."""
-    return bool(_SHELL_WORD.match(word))
 
 
 def candidates(executable: str, environment: Mapping[str, str], root: str) -> list[str]:

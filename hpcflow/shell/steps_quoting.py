@@ -1,21 +1,21 @@
-"""Fills values into a shell line so that they stay text, inside quotes or out."""
+"""Fills the {fields} of a bash template with values, quoted in place so that they stay text.
+
+The script stays readable, and can be run again by hand. Where no quoting is sure, a value is refused.
+"""
 
 from __future__ import annotations
 
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+
+from hpcflow.shell.lexer import HereDocument, ShellScript
 
 _FIELD = r"\{(?P<field>[A-Za-z_]\w*(?:\.\w+|\[[^\]{}]+\])*)(?::(?P<spec>[^{}]*))?\}"
-_SYNTAX = re.compile(
-    r"""\\.|\$\(\(|\(\(|\)\)|\$[({']|(?<![^\s;])\#|<<<|\bcase(?=\s)"""
-    r"""|<<-?[ \t]*(?P<quote>['"\\]?)(?P<end>\w+)['"]?|[()}'"`\n]""",
-    re.DOTALL,
-)
-_CLOSERS = {"'": "'", "$'": "'", '"': '"', "`": "`", "#": "\n", "${": "}"}
-_CLOSERS |= {"(": ")", "$(": ")", "((": "))", "$((": "))"}
+_STAND_IN = "\N{OBJECT REPLACEMENT CHARACTER}"
 _NO_QUOTING = {"`", "((", "$((", "${"}
-_SUBSTITUTION = re.compile(r"(?<!\\)(?:\$\((?![^()]*\))|\$\{(?![^{}]*\})|`)")  # one that may be open
+_MAYBE_OPEN_SUBSTITUTION = re.compile(r"(?<!\\)(?:\$\((?![^()]*\))|\$\{(?![^{}]*\})|`)")
 _UNQUOTABLE = (
     "it needs quoting, which is not possible in that place. "
     'Assign it first, as in x={name}, and use "$x" there'
@@ -23,7 +23,7 @@ _UNQUOTABLE = (
 
 
 def split(template: str, is_known: Callable[[str], bool]) -> Iterator[tuple[str, str, str]]:
-    """Shell text, then the field and format that follow it.
+    """Split a template into triples: shell text, and the name and format of the field after it, if any.
 
     Braces may be doubled, as in Snakemake. Where none is, those that hold no name stand for themselves.
     """
@@ -42,72 +42,73 @@ def split(template: str, is_known: Callable[[str], bool]) -> Iterator[tuple[str,
 
 
 class Line:
-    """A shell script as it is written, with enough of its syntax followed to know what is open."""
+    """A bash script, built from alternating shell text and values."""
 
     def __init__(self) -> None:
         self.text = ""
-        self._open: list[str] = []
-        self._documents: list[tuple[str, bool]] = []  # each here-document's last line, and if it expands
-        self._document_at = 0
-        self._is_lost = False  # the ) of a case pattern looks like the end of a substitution
+        # The text with a stand-in for each value. It is alike for all tasks of a step, so it is lexed once.
+        self._syntax = ""
 
     def add_syntax(self, text: str) -> None:
-        at = len(self.text)
         self.text += text
-        while True:
-            inside = self._open[-1] if self._open else ""
-            if inside == "<<":
-                last = re.compile(rf"^\t*{self._documents[0][0]}$", re.MULTILINE).search(self.text, at)
-                if not last:
-                    return
-                at = last.end()
-                del self._open[-1], self._documents[0]
-            elif match := _SYNTAX.search(self.text, at):
-                at = match.start() + self._follow(inside, match)
-            else:
-                return
-
-    def _follow(self, inside: str, match: re.Match[str]) -> int:
-        """Take in a token, and return how much of it was used."""
-        token, closer = match[0], _CLOSERS.get(inside)
-        if closer and token.startswith(closer):
-            self._open.pop()
-            return 0 if inside == "#" else len(closer)
-        if inside in ("'", "#"):
-            return 1
-        if inside in ("$'", "`") or (inside == '"' and token not in ("$(", "$((", "${", "`")):
-            return 2 if token[0] == "\\" else 1
-        if token == "case":
-            self._is_lost |= '"' in self._open
-        elif token in _CLOSERS:
-            self._open.append(token)
-        elif match["end"] and not inside.endswith("(("):
-            self._documents.append((match["end"], not match["quote"]))
-        elif token == "\n" and self._documents:
-            self._open.append("<<")
-            self._document_at = match.end()
-        return len(token)
+        self._syntax += text
 
     def add_words(self, words: Sequence[str]) -> None:
-        """Raises ValueError where no quoting can keep them from being run."""
-        inside, joined = self._open[-1] if self._open else "", " ".join(words)
+        """Add a value. Raises ValueError where no quoting can keep its words from being run."""
+        written = self._quoted(words)
+        self.text += written
+        # Later syntax depends only on whether there was a value, and on whether it started a new line.
+        visible = written.rstrip("\n\t")
+        self._syntax += (_STAND_IN if visible else "") + written[len(visible) :]
+
+    def _quoted(self, words: Sequence[str]) -> str:
+        joined = " ".join(words)
         if "\0" in joined:
             raise ValueError("it holds a NUL character")
         is_plain = all(shlex.quote(word) == word for word in words)
-        if inside == "<<":
-            last, expands = self._documents[0]
-            if last in (self.text.rpartition("\n")[2] + joined).replace("\t", "").split("\n"):
-                raise ValueError(f"it would end the here-document at {last}")
-            if expands and not is_plain and _SUBSTITUTION.search(self.text, self._document_at):
+        if is_plain and "<<" not in self._syntax:
+            return joined
+        openers, document, in_doubt = _open_at_end(self._syntax)
+        inside = openers[-1] if openers else ""
+        if document:
+            if document.delimiter in (self.text.rpartition("\n")[2] + joined).replace("\t", "").split("\n"):
+                raise ValueError(f"it would end the here-document at {document.delimiter}")
+            if not document.expands or is_plain:
+                return joined
+            if _MAYBE_OPEN_SUBSTITUTION.search(document.body):
                 raise ValueError(_UNQUOTABLE)
-            self.text += re.sub(r"[\\$`]", r"\\\g<0>", joined) if expands else joined
-        elif inside == "#" and not self._is_lost:
-            self.text += joined.replace("\n", " ")
-        elif is_plain:
-            self.text += joined
-        elif self._is_lost or _NO_QUOTING & set(self._open) or self.text.endswith(("\\", "$")):
+            return re.sub(r"[\\$`]", r"\\\g<0>", joined)
+        if is_plain or (inside == "#" and not in_doubt):
+            return joined.replace("\n", " ")
+        if in_doubt or not _NO_QUOTING.isdisjoint(openers) or self.text.endswith(("\\", "$")):
             raise ValueError(_UNQUOTABLE)
-        elif inside in ("'", "$'", '"'):
-            self.text += _CLOSERS[inside] + shlex.quote(joined) + inside
-        else:
-            self.text += shlex.join(words)
+        if inside in ("'", "$'", '"'):
+            return inside[-1] + shlex.quote(joined) + inside
+        return shlex.join(words)
+
+
+@lru_cache(maxsize=256)
+def _open_at_end(text: str) -> tuple[list[str], HereDocument | None, bool]:
+    """The constructs that `text` stops in: their openers, the here-document if any, and whether in doubt.
+
+    The openers are outermost first, and stop at a backtick or a here-document, whose rules hold throughout.
+    """
+    script = ShellScript(text, bash=True)
+    openers, document = [], None
+    for construct in reversed(script.unclosed):
+        openers.append(construct.opener)
+        document = construct.document
+        if construct.opener in ("`", "<<"):
+            break
+    return openers, document, _has_quoted_case(script)
+
+
+def _has_quoted_case(script: ShellScript) -> bool:
+    """Whether there is a "$(case ...)". The lexer takes the ) of a pattern for the substitution's end."""
+    for start in (word.start + 1 for command in script.commands for word in command):
+        first, *rest = script.pieces[start : start + 2]
+        if first == "case" and rest and str(rest[0]).isspace():
+            around = {each.opener for each in script.constructs if each.start <= start < each.end}
+            if '"' in around and around.isdisjoint(("`", "<<")):
+                return True
+    return False

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcflow.flowir.running import command_line
-from hpcflow.flowir.running.shell_text import HOLE, Datum
+from hpcflow.shell.interpolation import HoleValue
+from hpcflow.shell.lexer import HOLE
 from hpcflow.util.errors import HpcflowError
 
 ROOT = "/data/my run"
@@ -147,7 +148,7 @@ def test_shortcuts_agree_with_two_real_shells(written, expands):
 def test_a_line_too_long_for_one_argument_runs_from_a_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     argv = command_line.argv_of(
-        "/bin/echo", f"{HOLE} " * 20_000 + "| wc -w", [Datum.whole("/a/long/path")] * 20_000
+        "/bin/echo", f"{HOLE} " * 20_000 + "| wc -w", [HoleValue.whole("/a/long/path")] * 20_000
     )
     assert printed(argv).strip() == "20000"
 
@@ -169,7 +170,7 @@ def test_an_output_too_long_for_the_kernel_says_what_to_do(author):
 
 
 def test_a_launcher_goes_before_the_program_alone():
-    argv = command_line.launching_shell("solver", f"{HOLE}; echo after", [Datum.whole("a b")])
+    argv = command_line.launching_shell("solver", f"{HOLE}; echo after", [HoleValue.whole("a b")])
     assert printed([*argv, "printf", "[%s]"]) == "[solver][a b]after\n"
 
 

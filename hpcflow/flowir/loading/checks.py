@@ -11,11 +11,12 @@ from hpcflow.flowir.groups import is_pattern
 from hpcflow.flowir.loading.components import Component
 from hpcflow.flowir.loading.files import USER_VARIABLES, PackageFiles
 from hpcflow.flowir.loading.findings import Findings
-from hpcflow.flowir.programs import TOO_LONG_FIX, candidates, fault_of, is_shell_word
+from hpcflow.flowir.programs import TOO_LONG_FIX, candidates, fault_of
 from hpcflow.flowir.recipe import address, counters_of
 from hpcflow.flowir.summary import Interface
 from hpcflow.flowir.text import Text, render
 from hpcflow.graph.model import MAX_TASKS
+from hpcflow.shell.lexer import is_shell_word
 from hpcflow.util.errors import HpcflowError, did_you_mean
 
 _ROOT = "/\0"  # stands for the instance, which does not exist yet

@@ -10,9 +10,10 @@ from hpcflow.flowir.groups import LOOP_LENGTH, Order, Place, is_pattern
 from hpcflow.flowir.mentions import substitute
 from hpcflow.flowir.recipe import STAGED, Address, Reference, counters_of
 from hpcflow.flowir.running.command_line import split_text, too_long
-from hpcflow.flowir.running.shell_text import HOLE, Datum
 from hpcflow.graph.context import STDERR, STDOUT, Context
 from hpcflow.graph.values import Value
+from hpcflow.shell.interpolation import HoleValue
+from hpcflow.shell.lexer import HOLE
 from hpcflow.util.errors import HpcflowError
 
 MAX_TEXT = 16 << 20  # well above any kernel's limit on arguments
@@ -89,9 +90,9 @@ class Inputs:
             raise HpcflowError(f"{file} must match one file of {owner}, and matches {len(matches)}.")
         raise HpcflowError(f"it refers to {file or 'the folder'} of {owner}, but there is no {path}.")
 
-    def with_holes(self, arguments: str) -> tuple[str, list[Datum]]:
+    def with_holes(self, arguments: str) -> tuple[str, list[HoleValue]]:
         """The arguments with a hole for each reference, and the data for the holes."""
-        data: list[Datum] = []
+        data: list[HoleValue] = []
         size = 0
 
         def write(reference: Reference, spelling: str) -> Iterator[str]:
@@ -102,7 +103,9 @@ class Inputs:
                     text = read_text(path, saved=not reference.producer)
                 elif reference.path and spelling.endswith("/:ref") and spelling.count("/") > 1:
                     text += "/"
-                data.append(split_text(text, self.place.root) if reference.reads_text else Datum.whole(text))
+                data.append(
+                    split_text(text, self.place.root) if reference.reads_text else HoleValue.whole(text)
+                )
                 size += len(text)
                 if size > MAX_TEXT:
                     raise too_long(f"{spelling} gives over {MAX_TEXT >> 20} MiB:")

@@ -10,7 +10,7 @@ import msgspec
 
 from hpcflow.flowir.environment import environment_of, expand
 from hpcflow.flowir.groups import CONDITION, Order, Place
-from hpcflow.flowir.programs import TOO_LONG_FIX, candidates, is_shell_word
+from hpcflow.flowir.programs import TOO_LONG_FIX, candidates
 from hpcflow.flowir.recipe import Command, Reference
 from hpcflow.flowir.running import command_line
 from hpcflow.flowir.running.inputs import SHUT_DOWN, Inputs, read_text
@@ -19,6 +19,7 @@ from hpcflow.flowir.text import render
 from hpcflow.graph.context import STDERR, Context
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import Value
+from hpcflow.shell.lexer import is_shell_word
 from hpcflow.util.errors import HpcflowError
 
 _ORDERS = msgspec.json.Decoder(Order)
