@@ -2,11 +2,11 @@
 
 # The functions that tasks call, by the names that instances store. Never change a key.
 ENTRIES = {
-    "task": "hpcflow.flowir.running.task:run",
-    "loop": "hpcflow.flowir.running.loop:iterate",
-    "observer": "hpcflow.flowir.running.observer:repeat",
-    "nothing": "hpcflow.flowir.running.observer:do_nothing",
-    "stage_hook": "hpcflow.flowir.running.stage_hook:watch",
-    "input_ids": "hpcflow.flowir.running.interface:read_input_ids",
-    "properties": "hpcflow.flowir.running.interface:read_properties",
+    "task": "hpcflow.flowir.run.task:run",
+    "loop": "hpcflow.flowir.run.loop:drive_loop",
+    "observer": "hpcflow.flowir.run.observer:drive_observer",
+    "nothing": "hpcflow.flowir.run.observer:do_nothing",
+    "stage_hook": "hpcflow.flowir.run.hooks:watch_stages",
+    "input_ids": "hpcflow.flowir.run.interface:read_input_ids",
+    "properties": "hpcflow.flowir.run.interface:read_properties",
 }

@@ -11,12 +11,14 @@ _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
 def make_folder(path: str) -> None:
+    """Make a folder and its parents, all with mode 755. `os.makedirs` sets the mode of the last only."""
     if not os.path.isdir(path):
         make_folder(os.path.dirname(path))
         os.makedirs(path, 0o755, exist_ok=True)
 
 
 def remove(path: str) -> None:
+    """Remove whatever is at `path`, if anything. A link is not followed."""
     if os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path)
     elif os.path.lexists(path):
@@ -24,6 +26,7 @@ def remove(path: str) -> None:
 
 
 def link(source: str, target: str) -> None:
+    """Make `target` a link to `source`, in place of whatever is there."""
     if not (os.path.islink(target) and os.readlink(target) == source):
         remove(target)
         os.symlink(source, target)
@@ -34,7 +37,8 @@ def copy(
 ) -> None:
     """Copy a file, or merge a folder. Links inside a folder stay links, and still lead where they did.
 
-    `whole` is a folder around `source` whose other contents are copied alongside.
+    `wanted` chooses among a folder's entries. `whole` is a folder around `source` that is copied too,
+    so that relative links within it can stay relative.
     """
     pending = [(os.path.realpath(source), target)]
     top = os.path.realpath(whole or source)
@@ -43,7 +47,7 @@ def copy(
         status = os.lstat(source)
         mode = status.st_mode & 0o777 & ~_OTHERS_WRITE
         if os.path.lexists(target) and os.path.samestat(status, os.lstat(target)):
-            continue  # an update was given the instance's own copy
+            continue  # source and target are one file, as when an update names the instance's own copy
         if stat.S_ISLNK(status.st_mode):
             text = os.readlink(source)
             destination = os.path.normpath(os.path.join(os.path.dirname(source), text))

@@ -1,4 +1,4 @@
-"""FlowIR as the engine sees it."""
+"""The functions that the engine calls: see `FrontEnd` in graph/front_end.py."""
 
 from __future__ import annotations
 
@@ -9,32 +9,33 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hpcflow.flowir import results
-from hpcflow.flowir.groups import Order
-from hpcflow.flowir.mentions import planned_arguments
-from hpcflow.flowir.recipe import counters_of
-from hpcflow.flowir.summary import read_summary, take_notes
+from hpcflow.flowir.groups import TaskPayload
+from hpcflow.flowir.model import counters_of, planned_arguments
+from hpcflow.flowir.results import read_summary, take_notes
 from hpcflow.graph.front_end import Conclusion, Request, RunProgress
 from hpcflow.graph.model import Group
 
 if TYPE_CHECKING:
-    from hpcflow.flowir.loading.package import Package
+    from hpcflow.flowir.load.package import LoadedPackage
 
-MOST_NOTES = 10
+MAX_NOTES = 10
 
 
-def load(request: Request) -> Package:
-    from hpcflow.flowir.loading.package import Package
+def load(request: Request) -> LoadedPackage:
+    from hpcflow.flowir.load.package import LoadedPackage
 
-    return Package(request)
+    return LoadedPackage(request)
 
 
 def observe(root: str, progress: RunProgress) -> None:
+    """Keep the files in output/ up to date during the run."""
     summary = read_summary(root)
     results.write_outputs(root, results.made_outputs(root, summary, progress))
     results.write_status(root, summary, progress, None)
 
 
 def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
+    """Write the files in output/ for the last time, and report the key-outputs and the tasks' notes."""
     summary = read_summary(root)
     made = results.made_outputs(root, summary, progress)
     error = ""
@@ -44,8 +45,8 @@ def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
     results.write_outputs(root, made)
     results.write_status(root, summary, progress, error if succeeded else results.why_it_failed(progress))
     notes = take_notes(root)
-    if len(notes) > MOST_NOTES:
-        notes[MOST_NOTES:] = [f"and {len(notes) - MOST_NOTES:,} more like these."]
+    if len(notes) > MAX_NOTES:
+        notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES:,} more like these."]
     if succeeded:
         names = {output.name for output, _ in made}
         notes += (
@@ -66,21 +67,22 @@ def key_outputs(root: str) -> dict[str, str]:
 
 
 def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
+    """A task's command, references, replica and iteration, for the views."""
     if not group.spawns:
         return {"run": group.entry}
-    order = msgspec.json.decode(group.payload, type=Order)
-    replica = replica if order.periodic is None else order.periodic
-    command, counters = order.recipe.command, counters_of(replica, order.iteration)
-    references = command.references_at(order.iteration)
+    payload = msgspec.json.decode(group.payload, type=TaskPayload)
+    replica = replica if payload.periodic is None else payload.periodic
+    command, counters = payload.spec.command, counters_of(replica, payload.iteration)
+    references = command.references_at(payload.iteration)
     executable, arguments = command.split(counters)
     for reference in references:
-        reference.gathered = 0  # as written: an aggregator may have a million
-    arguments = planned_arguments(arguments, references, counters, replica, order.iteration)
+        reference.gathered = 0  # shown as written, since an aggregator may have a million producers
+    arguments = planned_arguments(arguments, references, counters, replica, payload.iteration)
     details = {"run": f"{executable} {arguments}".rstrip()}
     if references:
         details["references"] = ", ".join(each.label(counters) for each in references)
-    if order.recipe.replicated:
+    if payload.spec.replicated:
         details["replica"] = str(replica)
-    if order.iteration is not None:
-        details["iteration"] = str(order.iteration)
+    if payload.iteration is not None:
+        details["iteration"] = str(payload.iteration)
     return details

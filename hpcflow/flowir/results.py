@@ -1,24 +1,146 @@
-"""A run's key-outputs and status, in the files that ST4SD's tools read."""
+"""A run's results: what the instance keeps to find them, and the files in output/ that ST4SD's tools read.
+
+The Structs here are stored, in summary.json or in payloads, so their fields' stored names must not change.
+"""
 
 from __future__ import annotations
 
 import os
 import time
 from contextlib import suppress
+from typing import Any
 
 import msgspec
+from msgspec import Struct, field
 
-from hpcflow.flowir.summary import STAGE_WATCH, KeyOutput, Summary, loop_lengths
+from hpcflow.flowir.model import Address, DataReference, address_of
 from hpcflow.graph.front_end import RunProgress
 from hpcflow.graph.model import TaskState
 from hpcflow.graph.values import END, Value
 from hpcflow.instance.files import write_whole
+from hpcflow.instance.layout import Layout
 
-MOST_SHOWN = 200  # bytes of a key-output that are printed
+MAX_SHOWN = 200  # bytes of a key-output that are printed
+_FINISHED = (TaskState.DONE, TaskState.SKIPPED)
+STAGE_HOOK = Address("status-hook", "output/status-hook")
 
 
-def made_outputs(root: str, summary: Summary, progress: RunProgress | None) -> list[tuple[KeyOutput, str]]:
-    """The key-outputs that exist, with their paths in the instance. Half-written ones are left out."""
+class KeyOutput(Struct):
+    """A file that the package names as one of its results."""
+
+    name: str
+    reference: DataReference
+    replica: int | None
+    description: str
+    type: str
+    earlier_stages: list[int] = []  # where to look, last first, if its own stage has not made it
+
+    def path(self, root: str, lengths: dict[str, int]) -> str:
+        """Its path in the instance, given the lengths of the loops."""
+        reference = self.reference
+        file = reference.file({})
+        if not reference.producer:
+            return file
+        *_, producer = reference.producers(self.replica or 0, None, lengths)
+        earlier = (address_of(stage, reference.producer) for stage in reversed(self.earlier_stages))
+        paths = [f"{each.folder}/{file}".rstrip("/") for each in (producer, *earlier)]
+        return next((path for path in paths if os.path.exists(f"{root}/{path}")), paths[0])
+
+
+class PackageSummary(Struct):
+    """The content of summary.json: enough to report results without loading the package."""
+
+    run_id: str
+    created: float
+    outputs: list[KeyOutput]
+    stage_weights: list[float]
+    leaves: list[str]  # the groups of the last stage that have no consumers; for a loop, its driver
+
+
+class Extraction(Struct):
+    """How the interface gets its input ids, or one property: with a hook, or from a CSV file."""
+
+    name: str
+    paths: list[str]
+    key_output: KeyOutput | None
+    hooked: bool  # hooks/interface.py reads it
+    options: dict[str, Any]
+
+
+class InterfacePayload(Struct):
+    """The payload of the two tasks that read input ids and properties."""
+
+    address: Address = field(name="own")
+    inputs: Extraction
+    additional_data: bool
+    properties: list[Extraction]
+    variables: dict[str, Any]
+
+
+class StageHookPayload(Struct):
+    """The payload of the task that asks hooks/status.py."""
+
+    address: Address = field(name="own")
+    stages: list[list[str]]  # the names of each stage's groups
+
+
+def _private_folder(root: str) -> str:
+    """The front end's private folder. Each file in its `notes` and `loops` has one task as its writer."""
+    return f"{Layout(root).workflow}/flowir"
+
+
+def read_summary(root: str) -> PackageSummary:
+    with open(f"{_private_folder(root)}/summary.json", "rb") as file:
+        return msgspec.json.decode(file.read(), type=PackageSummary)
+
+
+def write_summary(root: str, summary: PackageSummary) -> None:
+    os.makedirs(Layout(root).private, 0o700, exist_ok=True)
+    for folder in ("notes", "loops"):
+        os.makedirs(f"{_private_folder(root)}/{folder}", exist_ok=True)
+    write_whole(f"{_private_folder(root)}/summary.json", [msgspec.json.encode(summary)])
+
+
+def leave_note(root: str, task: str, text: str) -> None:
+    """Tell the user, when the run ends, of trouble that did not fail a task."""
+    write_whole(f"{_private_folder(root)}/notes/{task[-100:]}", [os.fsencode(text)])
+
+
+def take_notes(root: str) -> list[str]:
+    """Return the notes and delete them, so that a resumed run does not repeat them."""
+    notes = []
+    for name, content in _read_all(f"{_private_folder(root)}/notes").items():
+        notes.append(os.fsdecode(content))
+        os.unlink(f"{_private_folder(root)}/notes/{name}")
+    return notes
+
+
+def record_loop(root: str, name: str, iterations: int) -> None:
+    """Record that a loop has ended, so that key-outputs can be found in its last iteration."""
+    write_whole(f"{_private_folder(root)}/loops/{name}", [b"%d" % iterations])
+
+
+def loop_lengths(root: str) -> dict[str, int]:
+    """The number of iterations of each loop that has ended."""
+    return {name: int(content) for name, content in _read_all(f"{_private_folder(root)}/loops").items()}
+
+
+def _read_all(folder: str) -> dict[str, bytes]:
+    contents = {}
+    for name in sorted(os.listdir(folder)):
+        if not name.startswith("."):
+            with open(f"{folder}/{name}", "rb") as file:
+                contents[name] = file.read()
+    return contents
+
+
+def made_outputs(
+    root: str, summary: PackageSummary, progress: RunProgress | None
+) -> list[tuple[KeyOutput, str]]:
+    """The key-outputs that exist, with their paths in the instance.
+
+    With `progress`, those of unfinished tasks are left out, since they may be half written.
+    """
     lengths, made = loop_lengths(root), []
     for output in summary.outputs:
         reference = output.reference
@@ -27,10 +149,7 @@ def made_outputs(root: str, summary: Summary, progress: RunProgress | None) -> l
         if progress and reference.producer:
             *_, group = msgspec.structs.replace(reference, each=False).producers(0, None, lengths)
             ended = progress.value((reference.loop, END)) if reference.loop else True
-            if not ended or progress.states_of(group.name)[output.replica or 0] not in (
-                TaskState.DONE,
-                TaskState.SKIPPED,
-            ):
+            if not ended or progress.states_of(group.name)[output.replica or 0] not in _FINISHED:
                 continue
         if os.path.exists(os.path.join(root, path := output.path(root, lengths))):
             made.append((output, path))
@@ -38,6 +157,7 @@ def made_outputs(root: str, summary: Summary, progress: RunProgress | None) -> l
 
 
 def write_outputs(root: str, made: list[tuple[KeyOutput, str]]) -> None:
+    """Write output.json and output.txt, which list the key-outputs."""
     records = {
         output.name: {
             "filename": os.path.basename(path),
@@ -59,37 +179,35 @@ def write_outputs(root: str, made: list[tuple[KeyOutput, str]]) -> None:
         + "\n"
         for name, record in records.items()
     )
-    _update(f"{root}/output/output.json", msgspec.json.format(msgspec.json.encode(records)) + b"\n")
-    _update(f"{root}/output/output.txt", "".join(sections).encode())
+    _write_if_changed(f"{root}/output/output.json", msgspec.json.format(msgspec.json.encode(records)) + b"\n")
+    _write_if_changed(f"{root}/output/output.txt", "".join(sections).encode())
 
 
-def _update(path: str, content: bytes) -> None:
+def _write_if_changed(path: str, content: bytes) -> None:
     with suppress(FileNotFoundError), open(path, "rb") as file:
         if file.read() == content:
             return
     write_whole(path, [content])
 
 
-def write_status(root: str, summary: Summary, progress: RunProgress, failure: str | None) -> None:
-    """`failure` is None while the run goes on, and empty if it has succeeded."""
+def write_status(root: str, summary: PackageSummary, progress: RunProgress, failure: str | None) -> None:
+    """Write status.txt. `failure` is None while the run goes on, and empty if it has succeeded."""
     tasks, ended = [0] * len(summary.stage_weights), [0] * len(summary.stage_weights)
     for group in progress.specs():
         if not group.hidden:
-            stage, states = (
-                int(group.name.partition(".")[0].removeprefix("stage")),
-                progress.states_of(group.name),
-            )
+            stage = int(group.name.partition(".")[0].removeprefix("stage"))
+            states = progress.states_of(group.name)
             tasks[stage] += len(states)
             ended[stage] += states.count(TaskState.DONE) + states.count(TaskState.SKIPPED)
     shares = [1.0 if failure == "" else done / (count or 1) for done, count in zip(ended, tasks, strict=True)]
     current = next((stage for stage, share in enumerate(shares) if share < 1), len(shares) - 1)
     weights = summary.stage_weights if any(summary.stage_weights) else [1.0] * len(shares)
     total = sum(share * weight for share, weight in zip(shares, weights, strict=True)) / sum(weights)
-    now = _time(time.time())
+    now = _timestamp(time.time())
     status = {
         "completed-on": "N/A" if failure is None else now,
         "cost": 0,
-        "created-on": _time(summary.created),
+        "created-on": _timestamp(summary.created),
         "current-stage": f"stage{current}",
         "exit-status": "N/A" if failure is None else "Failed" if failure else "Success",
         "experiment-state": "running" if failure is None else "finished",
@@ -103,7 +221,7 @@ def write_status(root: str, summary: Summary, progress: RunProgress, failure: st
     write_whole(f"{root}/output/status.txt", [f"{key}={value}\n".encode() for key, value in status.items()])
 
 
-def _time(seconds: float) -> str:
+def _timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds)) + f".{int(seconds % 1 * 1e6):06}"
 
 
@@ -114,21 +232,21 @@ def why_it_failed(progress: RunProgress) -> str:
     return "the run was stopped"
 
 
-def has_a_result(summary: Summary, progress: RunProgress) -> bool:
+def has_a_result(summary: PackageSummary, progress: RunProgress) -> bool:
     """ST4SD's rule: a component of the last stage that has no consumers must have finished."""
-    stopped_by_hook = progress.value((STAGE_WATCH.name, f"stage{len(summary.stage_weights) - 1}"))
+    stopped_by_hook = progress.value((STAGE_HOOK.name, f"stage{len(summary.stage_weights) - 1}"))
     return isinstance(stopped_by_hook, Value) or any(
         TaskState.DONE in progress.states_of(name) for name in summary.leaves
     )
 
 
 def shown_output(root: str, name: str, path: str) -> str:
-    """A key-output's place, after its text if that is one short line."""
+    """The line that reports a key-output: its path, after its text if that is one short line."""
     path = os.path.join(root, path)
     with suppress(OSError):
         path = path.removeprefix(os.getcwd() + "/")
     with suppress(OSError, UnicodeError):
-        if os.path.isfile(path) and os.path.getsize(path) <= MOST_SHOWN:
+        if os.path.isfile(path) and os.path.getsize(path) <= MAX_SHOWN:
             with open(path, encoding="utf-8") as file:
                 text = file.read().strip()
             if text and text.expandtabs().isprintable():

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcflow.flowir.running import command_line
+from hpcflow.flowir.run import command_line
 from hpcflow.shell.interpolation import HoleValue
 from hpcflow.shell.lexer import HOLE
 from hpcflow.util.errors import HpcflowError

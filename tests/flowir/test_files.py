@@ -1,14 +1,15 @@
 """What reaches the instance, and each task's folder and environment."""
 
 import io
+import json
 import os
 import tarfile
 
 import pytest
 
 from hpcflow.flowir.environment import environment_of
-from hpcflow.flowir.recipe import Command, Recipe
-from hpcflow.flowir.running.archives import extract
+from hpcflow.flowir.model import CommandSpec, ComponentSpec
+from hpcflow.flowir.run.inputs import extract
 from hpcflow.util.errors import HpcflowError
 
 
@@ -136,8 +137,8 @@ def test_an_update_runs_only_what_changed(author):
     ],
 )
 def test_environments(defined, expected):
-    recipe = Recipe(0, "A", Command("env", "", environment=defined))
-    found = environment_of(recipe, "/r$HOME", {"HOME": "/h", "PATH": "/p"})
+    spec = ComponentSpec(0, "A", CommandSpec("env", "", environment=defined))
+    found = environment_of(spec, "/r$HOME", {"HOME": "/h", "PATH": "/p"})
     assert found == {"INSTANCE_DIR": "/r$HOME", **expected}
 
 
@@ -193,3 +194,10 @@ def test_a_moved_instance_resumes_without_its_package(author):
     user.instance = user.instance.rename(user.folder / "my run 100%j é")
     (user.instance / "fixed").touch()
     assert "Both = xx " in user.hpcflow("resume", user.instance).stdout
+
+
+def test_the_instance_records_the_flattened_workflow(author):
+    author.write("components: [{name: A, command: {executable: 'true'}, variables: {n: 1}}]").submit()
+    assert json.loads(author.user.read("conf/flowir_instance.yaml"))["components"] == [
+        {"stage": 0, "name": "A", "command": {"executable": "true"}, "variables": {"n": 1}}
+    ]

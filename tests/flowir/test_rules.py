@@ -121,6 +121,28 @@ def test_what_hooks_answer(author):
     assert "line 6" in author.user.read("stages/stage0/Raises/restart-hook.log")
 
 
+def test_a_hooks_process_exits_normally_and_keeps_its_objects(author):
+    hook = """
+        import atexit, sys
+        from hpcflow.util.errors import InputError
+
+        class Reason:
+            def __str__(self):
+                return "no good"
+
+        def Restart(workingDirectory, **_):
+            atexit.register(print, "at exit, with", len(sys.argv), "arguments")
+            if workingDirectory.endswith("Exits"):
+                sys.exit(3)
+            raise InputError(Reason())
+    """
+    components = [component(name, "true", restartHookOn=["Success"]) for name in ("Exits", "Raises")]
+    stderr = author.write(workflow(*components), {"hooks/restart.py": hook}).submit().stderr
+    assert "stage0.Exits was not restarted: hooks/restart.py failed: its process ended with 3" in stderr
+    assert "stage0.Raises was not restarted: hooks/restart.py failed: no good" in stderr
+    assert author.user.read("stages/stage0/Raises/restart-hook.log") == "at exit, with 2 arguments\n"
+
+
 def test_a_hook_that_hangs_is_ended(author):
     author.user.env["HPCFLOW_HOOK_TIMEOUT"] = "0.5s"
     hook = "import time\ndef Restart(**_):\n    time.sleep(1000)"
