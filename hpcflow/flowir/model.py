@@ -227,7 +227,7 @@ def counters_of(replica: int, iteration: int | None) -> Counters:
     return {REPLICA: replica, ITERATION: iteration or 0}
 
 
-class ReferenceUse(NamedTuple):
+class ArgumentReference(NamedTuple):
     """A reference's range in a component's arguments."""
 
     start: int
@@ -237,7 +237,7 @@ class ReferenceUse(NamedTuple):
 
 def find_references(
     arguments: str, references: Sequence[DataReference], counters: Counters
-) -> Iterator[ReferenceUse]:
+) -> Iterator[ArgumentReference]:
     """Find the references in the arguments. Only whole ones count: `A:ref` is not found in `BA:ref`."""
     declared = {
         (render(spelling, counters), reference.method): reference
@@ -258,7 +258,7 @@ def find_references(
         )
         position = match.end()
         if name:
-            yield ReferenceUse(match.start() - len(name), position, declared.get((name, method)))
+            yield ArgumentReference(match.start() - len(name), position, declared.get((name, method)))
 
 
 def trailing_name(text: str) -> str:

@@ -43,7 +43,7 @@ class Target(NamedTuple):
     later: Target | None = None
 
 
-class ReferenceResolver:
+class TargetResolver:
     """Finds the component or folder that a reference names. Also checks the components' names."""
 
     def __init__(self, scopes: WorkflowScopes) -> None:
@@ -173,7 +173,7 @@ def counters_in(parsed: ParsedComponent, replicated: bool) -> tuple[str, ...]:
 
 
 def targets_of(
-    parsed: ParsedComponent, scope: VariableScope, resolver: ReferenceResolver
+    parsed: ParsedComponent, scope: VariableScope, resolver: TargetResolver
 ) -> tuple[list[Target], bool]:
     """The targets of a component's valid references, and whether all are valid."""
     found = []
@@ -186,7 +186,7 @@ def targets_of(
     return found, len(found) == len(written)
 
 
-def build_graph(resolver: ReferenceResolver) -> dict[ParsedComponent, ComponentNode]:
+def build_graph(resolver: TargetResolver) -> dict[ParsedComponent, ComponentNode]:
     """A node for every component, producers first."""
     scopes, findings = resolver.scopes, resolver.scopes.findings
     nodes = {}

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from hpcflow.flowir.groups import Prototype
 from hpcflow.flowir.load.component_graph import (
     ComponentNode,
-    ReferenceResolver,
     Target,
+    TargetResolver,
     counters_in,
     targets_of,
 )
@@ -55,7 +55,7 @@ def loop_name(loop: Import) -> str:
 class ComponentBuilder:
     """Builds components one at a time, into `built`."""
 
-    def __init__(self, resolver: ReferenceResolver, nodes: dict[ParsedComponent, ComponentNode]) -> None:
+    def __init__(self, resolver: TargetResolver, nodes: dict[ParsedComponent, ComponentNode]) -> None:
         self.resolver, self.nodes = resolver, nodes
         self.scopes = resolver.scopes
         self.findings, self.files = self.scopes.findings, self.scopes.files

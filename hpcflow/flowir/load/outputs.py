@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
-from hpcflow.flowir.load.component_graph import ComponentNode, ReferenceResolver
+from hpcflow.flowir.load.component_graph import ComponentNode, TargetResolver
 from hpcflow.flowir.load.components import loop_name
 from hpcflow.flowir.load.document import ParsedComponent, ParsedKeyOutput, flag
 from hpcflow.flowir.load.findings import Located, as_written
@@ -18,7 +18,7 @@ from hpcflow.yaml.source import Map
 
 
 def read_key_outputs(
-    resolver: ReferenceResolver, nodes: dict[ParsedComponent, ComponentNode]
+    resolver: TargetResolver, nodes: dict[ParsedComponent, ComponentNode]
 ) -> list[KeyOutput]:
     outputs = []
     for parsed in resolver.scopes.document.outputs:
@@ -29,7 +29,7 @@ def read_key_outputs(
 
 
 def _key_output(
-    parsed: ParsedKeyOutput, resolver: ReferenceResolver, nodes: dict[ParsedComponent, ComponentNode]
+    parsed: ParsedKeyOutput, resolver: TargetResolver, nodes: dict[ParsedComponent, ComponentNode]
 ) -> KeyOutput:
     """Resolve a key-output, which may name one replica, or several stages to look in."""
     scopes, where = resolver.scopes, parsed.reference.where

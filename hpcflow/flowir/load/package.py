@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from hpcflow.flowir import groups
 from hpcflow.flowir.groups import Place, Prototype
-from hpcflow.flowir.load.component_graph import ReferenceResolver, build_graph
+from hpcflow.flowir.load.component_graph import TargetResolver, build_graph
 from hpcflow.flowir.load.components import ComponentBuilder
 from hpcflow.flowir.load.document import Document, Layer, number
 from hpcflow.flowir.load.files import DSL_FILE, PackageFiles
@@ -48,7 +48,7 @@ class LoadedPackage:
         self.user = read_user_variables(self.files, Shapes(findings))
         document, is_dsl = self._read(findings)
         self.scopes = WorkflowScopes(document, Layer() if is_dsl else self.user, self.files, findings)
-        resolver = ReferenceResolver(self.scopes)
+        resolver = TargetResolver(self.scopes)
         nodes = build_graph(resolver)
         components = ComponentBuilder(resolver, nodes)
         for node in nodes.values():
