@@ -38,10 +38,13 @@ class JobArray(Struct, kw_only=True):
 
 
 class Refused(Struct):
+    """Why `submit` made no jobs, or cannot tell whether it did."""
+
     # "limit": too many jobs for now. "array_size": too long an array. "busy": try again later.
     # "unclear": the jobs may exist. "never": no use in trying again.
     kind: Literal["limit", "array_size", "busy", "unclear", "never"]
     message: str  # the scheduler's own words
+    no_scheduler: bool = False  # its command could not even be started on this host
 
 
 class Listed(Struct, frozen=True):
@@ -55,8 +58,18 @@ class Listed(Struct, frozen=True):
 
 
 class Queue(Struct):
+    """The answer of `poll`."""
+
     jobs: dict[JobKey, Listed]  # a job that is not here is absent
     others: int = 0  # the user's other jobs
+
+
+class ClusterInfo(Struct, kw_only=True):
+    """What `survey` found out about the scheduler itself, for `hpcflow doctor` and `hpcflow site`."""
+
+    name: str = ""
+    scheduler: str = ""  # its name and version
+    error: str = ""  # if it gave no answer. A run goes on without one, but `site init` cannot
 
 
 class SchedulerError(HpcflowError):
@@ -64,7 +77,10 @@ class SchedulerError(HpcflowError):
 
 
 class Backend(ABC):
-    """The class `hpcflow_<name>.Backend`. Every call returns in bounded time."""
+    """The class `hpcflow_<name>.Backend`. Every call returns in bounded time.
+
+    docs/backends.md says how to write one, and how it adds keys to site files.
+    """
 
     capabilities = Capabilities()
 
@@ -97,6 +113,16 @@ class Backend(ABC):
         """The site, with what it leaves open filled in by asking the cluster. Called once a run."""
         return self.site
 
+    def cluster_info(self) -> ClusterInfo:
+        """Called after `survey`."""
+        return ClusterInfo()
+
+    def first_site_file(self) -> str:
+        """The text that `hpcflow site init` writes. Called after `survey`."""
+        from hpcflow.site.writing import site_text
+
+        return site_text(self.site)
+
     def preview(self, array: JobArray) -> str:
         """What `submit` would do, for `--dry-run`."""
         import shlex
@@ -114,7 +140,7 @@ class LocalBackend(Backend):
 
     @abstractmethod
     def wakeup_fds(self) -> Collection[int]:
-        """A pipe for each runner, which becomes readable when that has written markers."""
+        """A pipe for each runner, which becomes readable when the runner has written markers."""
 
     @abstractmethod
     def read_wakeup(self, fd: int) -> bool:
@@ -133,15 +159,16 @@ def local_backend(main: Backend) -> LocalBackend:
 
 
 def open_backend(site: Site) -> Backend:
+    """The backend that a site names. Close it after use."""
     module_name = f"hpcflow_{site.backend}"
     try:
         backend: Backend = importlib.import_module(module_name).Backend(site)
     except ModuleNotFoundError as error:
         if error.name != module_name:
             raise
-        import pkgutil
+        from hpcflow.site.backend_keys import installed_backends
 
-        known = [m.name[8:] for m in pkgutil.iter_modules() if m.name.startswith("hpcflow_")]
+        known = installed_backends()
         fix = did_you_mean(site.backend, known, f"Choose one of: {', '.join(known)}.")
         raise InputError(Problem(f"there is no backend named {site.backend!r}.", fix)) from None
     return backend

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from hpcflow.site.reading import read_site
+from hpcflow.site.loading import read_site
 from support import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]

@@ -1,4 +1,4 @@
-"""The Dask backend. Only the keeper and the probe, each a process of its own, import Dask."""
+"""The Dask backend. The head never imports Dask: only the cluster manager and other child processes do."""
 
 from hpcflow_dask.backend import DaskBackend as Backend
 

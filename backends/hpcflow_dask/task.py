@@ -14,58 +14,61 @@ from typing import Any, NamedTuple
 import psutil  # type: ignore[import-untyped]
 from distributed import get_worker
 
-LOOK = 0.05  # seconds between looks at the worker's own state
+CHECK_INTERVAL = 0.05  # seconds between looks at the worker's own state
 KILL_AFTER = 30  # seconds from SIGTERM to SIGKILL
 
 
-class Errand(NamedTuple):
+class DaskTaskArgs(NamedTuple):
+    """All that a worker needs in order to start one runner."""
+
     key: str  # of the task
     topic: str  # for its events: the key, whether the runner has ended, and why it could not start
-    description: str  # the private file with the command and its environment, which never cross the network
-    patience: float  # for that file to appear
+    command_file: str  # private: the command and its environment never cross the network
+    file_wait: float  # seconds for that file to appear
     folder: str
     log: str
     wrapper: tuple[str, ...]  # put before the command
     variables: dict[str, str]
-    of_worker: tuple[str, ...]  # patterns of the variables that only the worker can give
+    worker_variables: tuple[str, ...]  # patterns of the variables that only the worker can give
     names: tuple[str, str]  # of the variables for the job's end and its node
 
 
-def run_job(errand: Errand) -> None:
+def run_job(args: DaskTaskArgs) -> None:
+    """Run a runner as a child of this worker, and tell the cluster manager when it starts and ends."""
     worker: Any = get_worker()
-    worker.log_event(errand.topic, (errand.key, False, ""))
-    fault = ""
+    worker.log_event(args.topic, (args.key, False, ""))
+    failure = ""
     try:
-        command, env = _read_description(errand)
-        lifeline, held = os.pipe()
-        with open(lifeline, "rb"), open(held, "wb"), open(errand.log, "ab") as log:
+        command, env = _read_command(args)
+        watched_end, worker_end = os.pipe()
+        with open(watched_end, "rb"), open(worker_end, "wb"), open(args.log, "ab") as log:
             process = subprocess.Popen(
-                (*errand.wrapper, *command),
-                env=_environment(errand, env, worker),
-                cwd=errand.folder,
+                (*args.wrapper, *command),
+                env=_environment(args, env, worker),
+                cwd=args.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[lifeline],
+                pass_fds=[watched_end],
                 start_new_session=True,
             )
             if hasattr(fcntl, "F_SETSIG"):
                 # However the worker dies, its end of the pipe closes, and Linux then signals the runner.
-                fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGTERM)
-                fcntl.fcntl(lifeline, fcntl.F_SETOWN, process.pid)
-                fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-            _supervise(process, worker, errand.key)
+                fcntl.fcntl(watched_end, fcntl.F_SETSIG, signal.SIGTERM)
+                fcntl.fcntl(watched_end, fcntl.F_SETOWN, process.pid)
+                fcntl.fcntl(watched_end, fcntl.F_SETFL, os.O_ASYNC)
+            _supervise(process, worker, args.key)
     except Exception as error:  # or only the worker's own log would have it
-        fault = f"the Dask worker on {os.uname().nodename} cannot start a runner: {error}"
+        failure = f"the Dask worker on {os.uname().nodename} cannot start a runner: {error}"
     finally:
-        worker.log_event(errand.topic, (errand.key, True, fault))
+        worker.log_event(args.topic, (args.key, True, failure))
 
 
-def _read_description(errand: Errand) -> tuple[tuple[str, ...], dict[str, str]]:
-    deadline = time.monotonic() + errand.patience
+def _read_command(args: DaskTaskArgs) -> tuple[tuple[str, ...], dict[str, str]]:
+    deadline = time.monotonic() + args.file_wait
     while True:
         try:
-            with open(errand.description, "rb") as file:
+            with open(args.command_file, "rb") as file:
                 command, env = pickle.load(file)
             return command, env
         except FileNotFoundError:
@@ -74,22 +77,24 @@ def _read_description(errand: Errand) -> tuple[tuple[str, ...], dict[str, str]]:
             time.sleep(0.5)
 
 
-def _environment(errand: Errand, launch: dict[str, str], worker: Any) -> dict[str, str]:
-    def is_of_worker(name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in errand.of_worker)
+def _environment(args: DaskTaskArgs, user_env: dict[str, str], worker: Any) -> dict[str, str]:
+    """The runner's environment: the user's, with the worker's own values for what describes its host."""
 
-    env = {name: value for name, value in launch.items() if not is_of_worker(name)}
-    env.update((name, value) for name, value in os.environ.items() if is_of_worker(name))
-    end, node = errand.names
+    def is_from_worker(name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in args.worker_variables)
+
+    env = {name: value for name, value in user_env.items() if not is_from_worker(name)}
+    env.update((name, value) for name, value in os.environ.items() if is_from_worker(name))
+    end, node = args.names
     if worker.lifetime and end not in env:
         env[end] = str(psutil.Process().create_time() + worker.lifetime)
     env.setdefault(end, os.environ.get("SLURM_JOB_END_TIME", ""))
     env[node] = os.environ.get("SLURMD_NODENAME", "")
-    return {**env, **errand.variables}
+    return {**env, **args.variables}
 
 
 def _supervise(process: subprocess.Popen[bytes], worker: Any, key: str) -> None:
-    """Dask never interrupts a task that it no longer wants, so this looks for itself."""
+    """Wait for the runner, and end it if the task is cancelled. Dask itself never interrupts a task."""
     kill_at = None
     while process.poll() is None:
         task = worker.state.tasks.get(key)
@@ -99,4 +104,4 @@ def _supervise(process: subprocess.Popen[bytes], worker: Any, key: str) -> None:
             kill_at = time.monotonic() + KILL_AFTER
         elif kill_at and time.monotonic() > kill_at:
             process.kill()
-        time.sleep(LOOK)
+        time.sleep(CHECK_INTERVAL)

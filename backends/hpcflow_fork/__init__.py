@@ -9,17 +9,28 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import NoReturn
 
-from hpcflow import backend
-from hpcflow.backend import JOB_ID, JOB_INDEX, WAKEUP_FDS, JobArray, JobKey, Listed, Queue, Refused
+from hpcflow.backend import (
+    JOB_ID,
+    JOB_INDEX,
+    WAKEUP_FDS,
+    JobArray,
+    JobKey,
+    Listed,
+    LocalBackend,
+    Queue,
+    Refused,
+)
 from hpcflow.site.model import Site
 from hpcflow.util.processes import is_alive, name_process, pid_of, print_to
 
 
-class Backend(backend.LocalBackend):
+class ForkBackend(LocalBackend):
+    """A job's id names its process and host, so that any later head can tell whether it lives."""
+
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self._pipes: dict[int, int] = {}  # from each live runner, and to it
-        self._children: dict[int, int] = {}  # by the pipe from each
+        self._pipes: dict[int, int] = {}  # the pipe to each live runner, by the pipe from it
+        self._children: dict[int, int] = {}  # each runner's process id, by the pipe from it
 
     def submit(self, array: JobArray) -> list[str] | Refused:
         try:
@@ -46,12 +57,12 @@ class Backend(backend.LocalBackend):
     def wakeup_fds(self) -> Collection[int]:
         return list(self._pipes)
 
-    def read_wakeup(self, bell: int) -> bool:
-        if os.read(bell, 4096):
+    def read_wakeup(self, fd: int) -> bool:
+        if os.read(fd, 4096):
             return True
-        os.close(self._pipes.pop(bell))
-        os.close(bell)
-        os.waitpid(self._children.pop(bell), 0)  # a runner keeps its pipe open until it exits
+        os.close(self._pipes.pop(fd))
+        os.close(fd)
+        os.waitpid(self._children.pop(fd), 0)  # a runner keeps its pipe open until it exits
         return False
 
     def notify(self) -> None:
@@ -69,7 +80,7 @@ class Backend(backend.LocalBackend):
         from_head, to_runner = os.pipe()
         os.set_blocking(to_runner, False)
         self._pipes[from_runner] = to_runner
-        # Held back until the child has left our session and our handlers behind.
+        # Signals are blocked until the child has left the head's session and reset the head's handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         try:
             pid = os.fork()
@@ -86,7 +97,8 @@ class Backend(backend.LocalBackend):
         self._children[from_runner] = pid
         return name_process(pid)
 
-    def _become_job(self, array: JobArray, index: int, *bell: int) -> NoReturn:
+    def _become_job(self, array: JobArray, index: int, *wakeup_fds: int) -> NoReturn:
+        """In a forked child: detach from the head, and run the array's command."""
         status = 1
         try:
             os.setsid()
@@ -100,19 +112,22 @@ class Backend(backend.LocalBackend):
             own = {
                 JOB_INDEX: str(index),
                 JOB_ID: name_process(os.getpid()),
-                WAKEUP_FDS: f"{bell[0]},{bell[1]}",
+                WAKEUP_FDS: f"{wakeup_fds[0]},{wakeup_fds[1]}",
             }
             python, option, module, *arguments = array.command
             if (python, option) == (sys.executable, "-m") and array.env == os.environ:
-                # This process is already that Python, with its imports paid for.
+                # This process is already that Python, so it need not start and import everything again.
                 os.environ.update(own)
                 __import__(f"{module}.__main__", fromlist=["main"]).main(arguments)
                 status = 0
             else:
-                for pipe in bell:
+                for pipe in wakeup_fds:
                     os.set_inheritable(pipe, True)
                 os.execve(python, array.command, {**array.env, **own})
         except BaseException as error:
             sys.excepthook(type(error), error, error.__traceback__)
         finally:
             os._exit(status)
+
+
+Backend = ForkBackend

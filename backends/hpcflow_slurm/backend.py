@@ -7,30 +7,34 @@ import shlex
 import sys
 from collections.abc import Collection, Mapping
 
+import msgspec
 from msgspec.structs import replace
 
-from hpcflow.backend import Backend, JobArray, JobKey, Queue, Refused, SchedulerError
+from hpcflow.backend import Backend, ClusterInfo, JobArray, JobKey, Queue, Refused, SchedulerError
+from hpcflow.site.backend_keys import read_keys
 from hpcflow.site.model import Capabilities, Site
-from hpcflow.util.commands import Reply, run_command
+from hpcflow.util.commands import Reply
 from hpcflow.util.errors import InputError, Problem
+from hpcflow.util.files import tail
 from hpcflow_slurm import replies
-from hpcflow_slurm.environment import environment_for, find_contact
-from hpcflow_slurm.job import Job, describe
+from hpcflow_slurm.connection import connection_of, environment_for, find_connection, run_slurm
+from hpcflow_slurm.job import BatchJob, describe
+from hpcflow_slurm.site_keys import SlurmKeys
 
-BRIEF = 20  # seconds for a question whose answer a run can do without
+OPTIONAL_TIMEOUT = 20  # seconds for a question whose answer a run can do without
 PREVIEW_WIDTH = 96
 LOG_TAIL = 1 << 16
 
 
 class SlurmBackend(Backend):
-    capabilities = Capabilities(mpi_launcher="srun")
+    capabilities = Capabilities(mpi_launcher="srun", exclusive_option=("sbatch", "exclusive"))
 
     def submit(self, array: JobArray) -> list[str] | Refused:
         job = describe(self.site, array)
         if array.count > 1 and "array" not in job.options:
             return Refused("array_size", "the site file omits --array, so each job is submitted alone")
         reply = self._run(_sbatch(job), array.env, job.script)
-        return replies.submitted(reply, array.count, "array" in job.options, self.site.contact)
+        return replies.submitted(reply, array.count, "array" in job.options, connection_of(self.site))
 
     def poll(self, prefix: str, known: Mapping[JobKey, str]) -> Queue:
         # By user, in all partitions: asked by id, squeue fails once Slurm has forgotten the job.
@@ -40,7 +44,7 @@ class SlurmBackend(Backend):
         reply = self._run([*argv, f"--format={replies.QUEUE_FORMAT}", *self._clusters({"", *clusters})])
         if replies.query_failed(reply):
             raise SchedulerError(f"squeue failed: {reply.words}")
-        return replies.listed(reply.out, prefix, known, self.site.contact)
+        return replies.listed(reply.out, prefix, known, connection_of(self.site))
 
     def cancel(self, ids: Collection[str], pending_only: bool = False) -> None:
         by_cluster: dict[str, list[str]] = {}
@@ -54,33 +58,42 @@ class SlurmBackend(Backend):
                 raise SchedulerError(f"scancel failed: {reply.words}")
 
     def out_of_memory(self, jobs: Mapping[JobKey, str], folder: str) -> Collection[JobKey]:
-        killed = {
-            key for key in jobs if replies.tells_of_memory(_log_tail(f"{folder}/{key[0]}_{key[1]}.out"))
-        }
+        logs = {key: f"{folder}/{key[0]}_{key[1]}.out" for key in jobs}
+        killed = {key for key, log in logs.items() if replies.reports_oom_kill(tail(log, LOG_TAIL))}
         # With no accounting, or no record yet, the cause stays unknown.
         rest = {job.partition(";")[0]: key for key, job in jobs.items() if key not in killed}
-        if rest and self.site.contact.accounting:
+        if rest and connection_of(self.site).accounting:
             argv = ["sacct", "--noheader", "--parsable2", "--format=JobID,State", f"--jobs={','.join(rest)}"]
-            argv += self._clusters({job.partition(";")[2] for job in jobs.values()})
-            reply = run_command(
-                argv, environment_for(self.site, os.environ), min(self.site.timing.command, BRIEF)
-            )
+            reply = self._ask([*argv, *self._clusters({job.partition(";")[2] for job in jobs.values()})])
             killed.update(rest[job] for job in replies.out_of_memory(reply.out) if job in rest)
         return killed
 
     def survey(self) -> Site:
-        from hpcflow_slurm import answers, survey
+        from hpcflow_slurm import discovery
 
-        site = replace(self.site, contact=find_contact())
-        env = environment_for(site, os.environ)
-        argv = ["scontrol", "--oneliner", *(f"--clusters={name}" for name in _named_clusters(site)[:1])]
-        reply = run_command(argv, env, min(site.timing.command, BRIEF), answers.questions())
+        self.site = replace(self.site, connection=msgspec.to_builtins(find_connection()))
+        argv = ["scontrol", "--oneliner", *(f"--clusters={name}" for name in self._named_clusters()[:1])]
+        reply = self._ask(argv, discovery.scontrol_input())
         # A command that was cut short may have listed only some of the nodes.
-        self.site = survey.fill_in(site, reply.out if reply.status >= 0 else "", env)
-        if site.slurm.interface == "pyslurm" and (obstacle := self._pyslurm_obstacle()):
+        text = reply.out if reply.status >= 0 else ""
+        self.site = discovery.fill_in(self.site, text, environment_for(self.site, os.environ))
+        if self._uses_pyslurm and (obstacle := self._pyslurm_obstacle()):
             fix = "Install the pyslurm for this Slurm, or remove `interface: pyslurm` from the site file."
             raise InputError(Problem(obstacle, fix))
         return self.site
+
+    def cluster_info(self) -> ClusterInfo:
+        connection = connection_of(self.site)
+        if not connection.version:
+            return ClusterInfo(
+                error="Slurm did not describe the cluster.\n  Run this where `scontrol show config` works."
+            )
+        return ClusterInfo(name=connection.cluster, scheduler=f"Slurm {connection.version}")
+
+    def first_site_file(self) -> str:
+        from hpcflow_slurm.site_init import commented_text
+
+        return commented_text(self.site, pyslurm_fits=not self._pyslurm_obstacle())
 
     def preview(self, array: JobArray) -> str:
         job = describe(self.site, array)
@@ -91,49 +104,49 @@ class SlurmBackend(Backend):
             lines[-1] += f" {word}"
         return " \\\n".join(lines) + f" <<'END_OF_JOB'\n{job.script}END_OF_JOB"
 
+    @property
+    def _uses_pyslurm(self) -> bool:
+        return read_keys(self.site, SlurmKeys).slurm.interface == "pyslurm"
+
     def _pyslurm_obstacle(self) -> str:
-        """Why pyslurm cannot be used on the surveyed cluster, if it cannot."""
-        argv = _through_pyslurm(["check", self.site.contact.version])
-        reply = run_command(argv, environment_for(self.site, os.environ), self.site.timing.command)
+        """Why pyslurm cannot be used on this cluster, or "" if it can."""
+        argv = _through_pyslurm(["check", connection_of(self.site).version])
+        reply = run_slurm(argv, environment_for(self.site, os.environ), self.site.timing.command)
         return reply.words.splitlines()[-1] if reply.status else ""
 
     def _run(self, argv: list[str], env: Mapping[str, str] = os.environ, stdin: str = "") -> Reply:
-        if self.site.slurm.interface == "pyslurm":
+        """Run sbatch, squeue or scancel, or do the same through pyslurm."""
+        if self._uses_pyslurm:
             argv = _through_pyslurm(argv)
         timeout = self.site.timing.command
-        return run_command(argv, environment_for(self.site, env), timeout, stdin, replies.RETRYING.encode())
+        return run_slurm(argv, environment_for(self.site, env), timeout, stdin, replies.RETRYING.encode())
+
+    def _ask(self, argv: list[str], stdin: str = "") -> Reply:
+        """Run scontrol or sacct, whose answers are not worth a long wait."""
+        timeout = min(self.site.timing.command, OPTIONAL_TIMEOUT)
+        return run_slurm(argv, environment_for(self.site, os.environ), timeout, stdin)
 
     def _clusters(self, names: set[str]) -> list[str]:
         """The option that reaches these clusters, where the empty name is the site's own."""
-        named = _named_clusters(self.site)
+        named = self._named_clusters()
         if names == {""} and not named:
             return []  # the option needs accounting, which a site may lack
         if "" in names:
-            names = names | {*(named or [self.site.contact.cluster])}
+            names = names | {*(named or [connection_of(self.site).cluster])}
         return [f"--clusters={','.join(sorted(filter(None, names)))}"]
 
-
-def _named_clusters(site: Site) -> list[str]:
-    """The clusters that the site file or the user's environment sends jobs to."""
-    variables = site.contact.variables
-    named = site.sbatch.get("clusters") or variables.get("SBATCH_CLUSTERS") or variables.get("SLURM_CLUSTERS")
-    return named.split(",") if named and isinstance(named, str) else []
-
-
-def _log_tail(path: str) -> str:
-    try:
-        with open(path, "rb") as log:
-            log.seek(max(os.fstat(log.fileno()).st_size - LOG_TAIL, 0))
-            return log.read().decode(errors="replace")
-    except OSError:
-        return ""
+    def _named_clusters(self) -> list[str]:
+        """The clusters that the site file or the user's environment sends jobs to."""
+        options, variables = read_keys(self.site, SlurmKeys).sbatch, connection_of(self.site).variables
+        named = options.get("clusters") or variables.get("SBATCH_CLUSTERS") or variables.get("SLURM_CLUSTERS")
+        return named.split(",") if named and isinstance(named, str) else []
 
 
-def _sbatch(job: Job) -> list[str]:
+def _sbatch(job: BatchJob) -> list[str]:
     # On the command line, since SBATCH_* variables would override #SBATCH lines.
     options = (f"--{name}" if value is True else f"--{name}={value}" for name, value in job.options.items())
     return ["sbatch", "--parsable", *options]
 
 
 def _through_pyslurm(argv: list[str]) -> list[str]:
-    return [sys.executable, os.path.join(os.path.dirname(__file__), "bindings.py"), *argv]
+    return [sys.executable, os.path.join(os.path.dirname(__file__), "pyslurm_commands.py"), *argv]

@@ -7,27 +7,25 @@ import shlex
 from typing import NamedTuple
 
 from hpcflow.backend import JOB_END, JOB_ID, JOB_INDEX, NODE, JobArray
-from hpcflow.site.model import Partition, Renamed, Site
+from hpcflow.shell.setup import stop_on_failure
+from hpcflow.site.backend_keys import read_keys
+from hpcflow.site.model import Partition, Site
 from hpcflow.site.options import PLACEHOLDER
 from hpcflow.site.placement import partition_settings
 from hpcflow.util.units import MIB
-
-# Only a line of the site file itself counts: `module` and `conda` fail harmlessly within.
-_STOP_ON_FAILURE = (
-    "trap '(( ${#BASH_SOURCE[@]} > 1 )) ||"
-    ' { echo "hpcflow: this set-up line of the site file failed: $BASH_COMMAND" >&2; exit 1; }\' ERR'
-)
+from hpcflow_slurm.connection import connection_of
+from hpcflow_slurm.site_keys import Renamed, SlurmKeys, SlurmPartitionKeys
 
 
-class Job(NamedTuple):
+class BatchJob(NamedTuple):
     options: dict[str, str | bool]  # by long name; True is a bare flag
     script: str
 
 
-def describe(site: Site, array: JobArray) -> Job:
+def describe(site: Site, array: JobArray) -> BatchJob:
     queue = partition_settings(site, array.shape.partition, array.shape.profile)
     options = _adapt(_options(site, queue, array), queue, array)
-    return Job(options, _script(site, queue, array, "array" in options))
+    return BatchJob(options, _script(site, queue, array, "array" in options))
 
 
 def _minutes(array: JobArray) -> int:
@@ -36,6 +34,7 @@ def _minutes(array: JobArray) -> int:
 
 
 def _options(site: Site, queue: Partition, array: JobArray) -> dict[str, str | bool]:
+    """The options that hpcflow would choose, before the site file's `sbatch` is applied."""
     shape = array.shape
     # A slot for each core of a packed node, since MPI launchers count slots.
     slots = shape.cpus if shape.packs else math.ceil(shape.ranks / shape.nodes)
@@ -44,7 +43,7 @@ def _options(site: Site, queue: Partition, array: JobArray) -> dict[str, str | b
     # Zero is all of a node's memory, which pyslurm cannot say.
     # Among unlike nodes, a figure picks those that have enough.
     alike = len({node.memory for node in queue.nodes}) < 2
-    if queue.whole_nodes and alike and site.slurm.interface != "pyslurm":
+    if queue.whole_nodes and alike and read_keys(site, SlurmKeys).slurm.interface != "pyslurm":
         memory = "0"
     options: dict[str, str | bool] = {
         "job-name": array.token,
@@ -62,7 +61,7 @@ def _options(site: Site, queue: Partition, array: JobArray) -> dict[str, str | b
         "time": f"{minutes // 60}:{minutes % 60:02}:00" if minutes else "",
         "exclude": ",".join(array.avoid),
         "no-kill": array.runners > 1,
-        "no-requeue": True,  # retries have one owner, the head
+        "no-requeue": True,  # only the head retries
         "chdir": array.folder,
         "output": _log_pattern(array),
         "open-mode": "append",
@@ -71,6 +70,7 @@ def _options(site: Site, queue: Partition, array: JobArray) -> dict[str, str | b
 
 
 def _log_pattern(array: JobArray) -> str:
+    """The value of --output, with the folder's name escaped."""
     stem = f"{array.folder}/{array.token}"
     if "\\" in stem:
         # A backslash turns off all of Slurm's replacements, so these jobs share one log.
@@ -100,7 +100,7 @@ def _adapt(options: dict[str, str | bool], queue: Partition, array: JobArray) ->
         ("gres", "gpus-per-node"): gpus_on_each,
         ("gres", "gpus"): "{gpu_type}:{total_gpus}" if queue.gpu_type else "{total_gpus}",
     }
-    for name, setting in queue.sbatch.items():
+    for name, setting in read_keys(queue, SlurmPartitionKeys).sbatch.items():
         if isinstance(setting, Renamed):
             if name not in options:
                 continue
@@ -126,25 +126,26 @@ def _adapt(options: dict[str, str | bool], queue: Partition, array: JobArray) ->
 
 
 def _script(site: Site, queue: Partition, array: JobArray, is_array: bool) -> str:
+    """The job's script: it sets the runner's variables, runs the set-up lines, and starts the runners."""
     lines = [
         "#!/bin/bash",
         f"export {JOB_INDEX}=${{SLURM_ARRAY_TASK_ID:-0}} {NODE}=$SLURMD_NODENAME",
         f"export {JOB_ID}=" + ("${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if is_array else "$SLURM_JOB_ID"),
     ]
-    if home := shlex.quote(site.contact.cluster) if site.contact.cluster else "":
+    if cluster := connection_of(site).cluster:
+        home = shlex.quote(cluster)
         lines.append(f'[[ ${{SLURM_CLUSTER_NAME:-{home}}} == {home} ]] || {JOB_ID}+=";$SLURM_CLUSTER_NAME"')
     # Slurm tells a job its end only since 23.02.
     guess = f":-$(($(date +%s) + {_minutes(array) * 60}))" if array.time else ""
     lines.append(f"export {JOB_END}=${{SLURM_JOB_END_TIME{guess}}}")
     lines.append("export SLURM_EXPORT_ENV=ALL")  # or --export=NONE would hold for srun too
-    if queue.setup:
-        lines += [_STOP_ON_FAILURE, *(line.rstrip("\n") for line in queue.setup), "trap - ERR"]
+    lines += stop_on_failure(queue.setup)
     command = array.command
     if array.runners > 1:
         command = (
             *("srun", f"--nodes={array.runners}", f"--ntasks={array.runners}", "--ntasks-per-node=1"),
             "--whole",  # or the step would be confined to one task's cores
-            # Each runner lives, leaves and dies alone.
+            # One runner's exit or death must not end the others.
             *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
             *("--cpu-bind=none", "--mpi=none", "--input=none"),
             *("/bin/bash", "-c", f'{NODE}=$SLURMD_NODENAME exec "$@"', "runner", *command),

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from hpcflow.backend import JobKey, Listed, Queue, Refused
-from hpcflow.site.model import Contact
-from hpcflow.util.commands import NOT_STARTED, Reply
+from hpcflow.util.commands import NOT_FOUND, Reply
+from hpcflow_slurm.connection import SlurmConnection
 
 QUEUE_FORMAT = "%i|%T|%r|%j"  # the name is last, since it may hold anything
 RETRYING = "and retrying"  # sbatch would go on for two minutes
@@ -48,17 +48,17 @@ def _says(pattern: str, text: str) -> bool:
     return bool(re.search(pattern, text, re.IGNORECASE))
 
 
-def _suffix(cluster: str | None, contact: Contact) -> str:
-    return f";{cluster}" if cluster and cluster != contact.cluster else ""
+def _suffix(cluster: str | None, connection: SlurmConnection) -> str:
+    return f";{cluster}" if cluster and cluster != connection.cluster else ""
 
 
-def submitted(reply: Reply, count: int, is_array: bool, contact: Contact) -> list[str] | Refused:
+def submitted(reply: Reply, count: int, is_array: bool, connection: SlurmConnection) -> list[str] | Refused:
     """The ids of the jobs that sbatch made, or why it made none."""
     # A centre's banner may surround the id, and hold numbers of its own.
     ids = {match.groups() for line in reply.out.splitlines() if (match := _JOB_ID.fullmatch(line.strip()))}
     if reply.status == 0 and len(ids) == 1:
         number, cluster = ids.pop()
-        suffix = _suffix(cluster, contact)
+        suffix = _suffix(cluster, connection)
         return [f"{number}_{index}{suffix}" for index in range(count)] if is_array else [number + suffix]
     text = reply.words
     if reply.status == 0 or ids:
@@ -74,7 +74,8 @@ def submitted(reply: Reply, count: int, is_array: bool, contact: Contact) -> lis
         return Refused("array_size", text)
     if _says(_BUSY, text):
         return Refused("busy", text)
-    return Refused("never" if reply.status == NOT_STARTED or _says(_NEVER, text) else "unclear", text)
+    never = reply.status == NOT_FOUND or _says(_NEVER, text)
+    return Refused("never" if never else "unclear", text, no_scheduler=not reply.started)
 
 
 def query_failed(reply: Reply) -> bool:
@@ -83,41 +84,43 @@ def query_failed(reply: Reply) -> bool:
 
 
 def cancel_failed(reply: Reply) -> bool:
+    """Whether scancel failed for another reason than that its jobs had already ended."""
     errors = [line for line in reply.err.splitlines() if "error" in line.lower()]
     only_gone = bool(errors) and all(_says(_ALREADY_GONE, line) for line in errors)
     return query_failed(reply) and (reply.status < 0 or not only_gone)
 
 
-def tells_of_memory(log: str) -> bool:
+def reports_oom_kill(log: str) -> bool:
+    """Whether Slurm wrote in a job's log that it killed the job for its memory use."""
     return _says(r"(slurmstepd|error:).*(Exceeded (job|step) memory limit|oom[-_]kill)", log)
 
 
 def out_of_memory(text: str) -> list[str]:
-    """The jobs in sacct's lines that, or a step of which, ran out of memory."""
+    """The jobs for which sacct's lines show that the job or one of its steps ran out of memory."""
     return re.findall(r"^(\w+)[^|]*\|OUT_OF_ME", text, re.MULTILINE)
 
 
-def listed(text: str, prefix: str, known: Mapping[JobKey, str], contact: Contact) -> Queue:
+def listed(text: str, prefix: str, known: Mapping[JobKey, str], connection: SlurmConnection) -> Queue:
     """Read squeue's lines. Any state that is not known to be an end counts as alive."""
     queue, suffix = Queue({}), ""
     key_of = {job: key for key, job in known.items()}  # for a job that someone has renamed
     for line in text.splitlines():
         if line.startswith("CLUSTER: "):
-            suffix = _suffix(line.split()[-1], contact)
+            suffix = _suffix(line.split()[-1], connection)
         if not (match := _LISTED.fullmatch(line.strip())) or _ENDED.fullmatch(match[3]):
             continue
         number, elements, state, reason, name = match.groups()
         for index in _indices(elements or "0"):
             job = f"{number}_{index}{suffix}" if elements else number + suffix
             key = (name, index) if name.startswith(prefix) else key_of.get(job)
-            # Of twins, made by a doubled sbatch, the one that the head knows comes first.
+            # A doubled sbatch makes two jobs with one name. The one whose id the head knows counts.
             if key is None or (key in queue.jobs and known.get(key) != job):
                 queue.others += 1
                 continue
             queue.others += key in queue.jobs
             if _WAITING.fullmatch(state):
                 hopeless = _HOPELESS.fullmatch(reason) or (
-                    contact.accounting and reason in _HOPELESS_WITH_ACCOUNTING
+                    connection.accounting and reason in _HOPELESS_WITH_ACCOUNTING
                 )
                 stuck = "requeued held" in reason.replace("_", " ")
                 reason = "" if reason == "None" else reason

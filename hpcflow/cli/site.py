@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import re
+import sys
+from typing import TYPE_CHECKING
+
 import click
 
-from hpcflow.site.loading import choose_site
+from hpcflow.site.loading import choose_site, read_site, site_files, user_folder
+from hpcflow.site.model import CLUSTER_BACKEND, Site
+from hpcflow.util.errors import HpcflowError, InputError, Problem
+from hpcflow.views.console import one_line, say, show, shown_path
+
+if TYPE_CHECKING:
+    from hpcflow.backend import Backend
 
 
 @click.group(epilog="Example: hpcflow site init && hpcflow site list")
@@ -19,28 +31,62 @@ def site() -> None:
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 def init(name: str, output: str, account: str, force: bool) -> None:
     """Ask Slurm about this cluster, and write a site file into your config folder."""
-    from hpcflow.cli import site_files as sites
-
-    sites.init(name, output, account, force)
+    if name and not re.fullmatch(r"\w[\w.-]*", name):
+        fix = "For a file of your choice, use --output."
+        raise InputError(Problem(f"{name!r} is no name for a site.", fix))
+    with _open(Site(backend=CLUSTER_BACKEND, account=account)) as backend:
+        _ask_cluster(backend)
+        text, cluster = backend.first_site_file(), backend.cluster_info().name
+    if output == "-":
+        show(text.rstrip())
+        return
+    name = (name or cluster).removesuffix(".yaml")
+    path = output or os.path.join(user_folder(), f"{name}.yaml")
+    os.umask(os.umask(0o022) | 0o022)  # nobody else may write it, since its set-up lines run as this user
+    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+    try:
+        with open(path, "w" if force else "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise InputError(Problem(f"{path} already exists.", "Give another name, or --force.")) from None
+    show(path)
+    argument = shown_path(output) if output else name
+    say(f"Read it through, then prove it with: hpcflow doctor --site {argument}")
 
 
 @site.command("list", epilog="Example: hpcflow site list")
 def list_sites() -> None:
     """List the sites that --site can name."""
-    from hpcflow.cli import site_files as sites
+    from hpcflow.views.screen import Screen
+    from hpcflow.views.table import draw_table
 
-    sites.list_sites()
+    rows: dict[str, tuple[str, str, str]] = {}
+    for name, path in site_files():
+        if name not in rows:
+            try:
+                found = read_site(path)
+                rows[name] = (found.backend, one_line(found.description), os.path.realpath(path))
+            except InputError:
+                rows[name] = ("", f"has mistakes: see `hpcflow site show {name}`", path)
+    backends, descriptions, files = map(list, zip(*rows.values(), strict=True))
+    columns = {"name": list(rows), "backend": backends, "description": descriptions, "file": files}
+    show("\n".join(draw_table(Screen(sys.stdout), columns)))
 
 
-@site.command(epilog="Example: hpcflow site show lumi")
+@site.command("show", epilog="Example: hpcflow site show lumi")
 @click.argument("name", default="", metavar="[NAME|FILE]")
 @click.option("--site", "option", default="", hidden=True)
 @click.option("--ask", is_flag=True, help="Add what the cluster says, as a run would.")
-def show(name: str, option: str, ask: bool) -> None:
+def show_site(name: str, option: str, ask: bool) -> None:
     """Check a site file, and print it merged with those that it extends."""
-    from hpcflow.cli import site_files as sites
+    from hpcflow.site.writing import site_text
 
-    sites.show_site(name or option, ask)
+    has_file = name or option or os.environ.get("HPCFLOW_SITE")
+    chosen = choose_site(name or option, CLUSTER_BACKEND if ask and not has_file else "")
+    if ask:
+        with _open(chosen) as backend:
+            chosen = _ask_cluster(backend)
+    show(site_text(chosen).rstrip())
 
 
 @click.command(epilog="Example: cd $SCRATCH && hpcflow doctor --site mycluster")
@@ -58,6 +104,20 @@ def show(name: str, option: str, ask: bool) -> None:
 @click.option("--mpi", is_flag=True, help="Also try the MPI launcher, in a second job of two nodes.")
 def doctor(name: str, backend: str, profile: str, wait: float, mpi: bool) -> int:
     """Prove a site with one short job, run from the current folder."""
-    from hpcflow.cli.doctor import examine
+    from hpcflow.cli.doctor import check_site
 
-    return examine(choose_site(name, backend), profile, 60 * wait, mpi)
+    return check_site(choose_site(name, backend), profile, 60 * wait, mpi)
+
+
+def _open(site: Site) -> contextlib.closing[Backend]:
+    from hpcflow.backend import open_backend
+
+    return contextlib.closing(open_backend(site))
+
+
+def _ask_cluster(backend: Backend) -> Site:
+    """The backend's site with the cluster's answers, which here are required."""
+    site = backend.survey()
+    if error := backend.cluster_info().error:
+        raise HpcflowError(error)
+    return site

@@ -32,6 +32,16 @@ _ENTRIES = {
 }
 # A fingerprint cannot be migrated, so one that includes an entry's name goes on using the old name.
 FINGERPRINTED_ENTRIES = {new: old for old, new in _ENTRIES.items()}
+_CAPABILITIES = {
+    "fork": {"one_host": True},
+    "slurm": {"mpi_launcher": "srun", "exclusive_option": ("sbatch", "exclusive")},
+    "dask": {
+        "owns_cores": False,
+        "avoids_nodes": False,
+        "placement_advice": "A Dask worker is one job on one node. "
+        "Ask for less, describe a larger worker under `dask`, or use the Slurm backend.",
+    },
+}
 
 
 def upgrade_groups(groups: list[Group]) -> list[Group]:
@@ -53,9 +63,8 @@ def decode_head_started(line: bytes) -> HeadStarted:
 
 
 def _upgrade_site(site: dict[str, Any]) -> None:
-    """Format 1 knew a backend's capabilities by its name."""
-    site["capabilities"] = {
-        "fork": {"one_host": True},
-        "slurm": {"mpi_launcher": "srun"},
-        "dask": {"owns_cores": False, "avoids_nodes": False},
-    }.get(site.get("backend", "fork"), {})
+    """Format 1 knew a backend's capabilities by its name, and had Slurm's and Dask's keys as fields."""
+    site["capabilities"] = _CAPABILITIES.get(site.get("backend", "fork"), {})
+    site["connection"] = site.pop("contact", {})
+    for part in (site, *site.get("partitions", {}).values(), *site.get("profiles", {}).values()):
+        part["backend_keys"] = {key: part.pop(key) for key in ("sbatch", "slurm", "dask") if key in part}

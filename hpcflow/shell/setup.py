@@ -5,7 +5,8 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterable
 
-SITE_LINE_FAILED = 'echo "hpcflow: this set-up line of the site file failed: $BASH_COMMAND" >&2'
+_COMPLAINT = "hpcflow: this set-up line of the site file failed"
+SITE_LINE_FAILED = f'echo "{_COMPLAINT}: $BASH_COMMAND" >&2'
 
 
 def stop_on_failure(lines: Iterable[str], report: str = SITE_LINE_FAILED) -> list[str]:
@@ -18,3 +19,12 @@ def stop_on_failure(lines: Iterable[str], report: str = SITE_LINE_FAILED) -> lis
     opening = f"hpcflow_depth=${{#BASH_SOURCE[@]}}; trap {shlex.quote(handler)} ERR"
     kept = [line.rstrip("\n") for line in lines]
     return [opening, *kept, "trap - ERR"] if kept else []
+
+
+def stop_on_failure_in_any_shell(lines: Iterable[str]) -> list[str]:
+    """A site's `lines` for a script whose shell is not ours to choose, and so may have no ERR trap.
+
+    Grid Engine and HTCondor give a job to /bin/sh. Here a line fails if its last command does.
+    """
+    stop = f'{{ echo "{_COMPLAINT}: $hpcflow_line" >&2; exit 1; }}'
+    return [f'hpcflow_line={shlex.quote(line)}; eval "$hpcflow_line" || {stop}' for line in lines]

@@ -7,6 +7,8 @@ CONTAINER_VARIABLE = "HPCFLOW_CONTAINER"  # overrides `Launch.container`
 
 
 class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The `launch` section of a site file."""
+
     mpi: str = ""  # srun, mpirun, mpiexec or ibrun with any options, or a template
     container: str = ""  # apptainer or singularity with any options, a template, or ON_HOST
     bind: str = ""  # a template's option for one {path}

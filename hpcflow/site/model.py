@@ -1,45 +1,48 @@
 """A site's settings, with times in seconds and sizes in bytes. Zero means no limit, or not known.
 
 A field here is a key of the site file: `reading` learns from its type how to read it.
+Keys that only one backend understands are declared by that backend: see `backend_keys`.
 """
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Any
 
 from msgspec import Struct
 
 from hpcflow.graph.resources import Software
-from hpcflow.site.amounts import JobTime, Seconds, Size
-from hpcflow.site.dask import Dask
 from hpcflow.site.launch import Launch
 
 LOCAL_BACKEND = "fork"  # the default, which also runs the tasks that stay beside the head
+CLUSTER_BACKEND = "slurm"  # the one that `hpcflow site` asks about a cluster that has no site file
+
+# Times and sizes. Each type says what a bare number in a site file counts.
+Seconds = Annotated[float, "seconds"]
+JobTime = Annotated[float, "minutes"]  # as in Slurm
+Size = Annotated[int, "megabytes"]  # as in Slurm
+ABOVE_ZERO = "above zero"  # a further annotation, for a number that must not be zero
+Interval = Annotated[Seconds, ABOVE_ZERO]
 
 
 class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How much a run may ask of the scheduler and the filesystem."""
+
     submitted_jobs: int = 0  # pending and running, each array element counted
     array_size: int = 0
-    file_operations: int = 1000  # a second, for head and runners together
+    file_operations: Annotated[int, ABOVE_ZERO] = 1000  # a second, for head and runners together
 
 
 class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    poll: Seconds = 60  # between questions to the scheduler
-    soonest_poll: Seconds = 5  # the same, when a runner is silent or a job is overdue
+    """How often the head and runners look for news, and how long they wait for it."""
+
+    poll: Interval = 60  # between questions to the scheduler
+    soonest_poll: Interval = 5  # the same, when a runner is silent or a job is overdue
     idle: Seconds = 30  # how long a runner waits for work
     grace: Seconds = 30  # how long a file may take to appear on another host
-    heartbeat: Seconds = 15  # between a busy runner's signs of life
-    silence: Seconds = 900  # a runner that is silent for this long is lost, even if its job is listed
+    heartbeat: Interval = 15  # between a busy runner's signs of life
+    silence: Interval = 900  # a runner that is silent for this long is lost, even if its job is listed
     refusals: Seconds = 600  # how long to retry refused submissions while the user has no job queued
-    command: Seconds = 60  # how long one scheduler command may take
-
-
-class Renamed(Struct, frozen=True):
-    rename: str
-
-
-# By long name. True adds a bare flag, and False omits an option.
-Options = dict[str, str | bool | Renamed]
+    command: Interval = 60  # how long one scheduler command may take
 
 
 class NodeType(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -72,7 +75,7 @@ class Partition(Struct, frozen=True, kw_only=True, omit_defaults=True):
     submitted_jobs: int = 0
     automatic: bool | None = None  # False keeps a partition for the tasks that name it
     setup: tuple[str, ...] = ()
-    sbatch: Options = {}
+    backend_keys: dict[str, Any] = {}  # the values of the keys that backends declare
 
 
 class TaskRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -89,26 +92,12 @@ class TaskRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class HeadJob(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Whether the head runs in a batch job of its own, and what that job asks for."""
+
     job: bool = False  # run the head as a batch job, which hands over to a successor before its limit
     time: JobTime = 0  # by default the partition's limit
     memory: Size = 0
     profile: str = ""
-
-
-class Slurm(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    interface: Literal["commands", "pyslurm"] = "commands"
-    keep_variables: tuple[str, ...] = ()  # patterns of SLURM_* and SBATCH_* names to pass on
-
-
-class Contact(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How the survey reached the scheduler, so that any later process reaches the same one."""
-
-    variables: dict[str, str] = {}  # an empty value means unset
-    programs: str = ""  # the folder of its commands
-    cluster: str = ""
-    version: str = ""
-    accounting: bool = False
-    accounts: tuple[str, ...] = ()  # the user's
 
 
 class Capabilities(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -118,9 +107,14 @@ class Capabilities(Struct, frozen=True, kw_only=True, omit_defaults=True):
     owns_cores: bool = True  # a job on a whole node has all its cores, so tasks can be pinned to theirs
     mpi_launcher: str = ""  # the scheduler's own, if its jobs have one
     avoids_nodes: bool = True  # `submit` can keep jobs off the nodes in `JobArray.avoid`
+    # A backend's key, and the option under it that gives jobs whole nodes if it is true.
+    exclusive_option: tuple[str, str] = ("", "")
+    placement_advice: str = ""  # for a task that fits no partition, if the usual advice does not apply
 
 
 class Site(Struct, kw_only=True, omit_defaults=True):
+    """A site file, merged with those that it extends. It is stored in the journal and in runners' configs."""
+
     name: str = ""
     description: str = ""
     backend: str = LOCAL_BACKEND
@@ -129,7 +123,6 @@ class Site(Struct, kw_only=True, omit_defaults=True):
     qos: str = ""
     partition: str = ""  # tried first
     setup: tuple[str, ...] = ()  # shell lines that each job runs before its runner
-    sbatch: Options = {}
     limits: Limits = Limits()
     timing: Timing = Timing()
     partitions: dict[str, Partition] = {}  # in order of preference
@@ -137,13 +130,9 @@ class Site(Struct, kw_only=True, omit_defaults=True):
     tasks: dict[str, TaskRule] = {}  # by pattern of task names
     head: HeadJob = HeadJob()
     launch: Launch = Launch()
-    dask: Dask = Dask()
-    slurm: Slurm = Slurm()
-    contact: Contact = Contact()
+    backend_keys: dict[str, Any] = {}  # the values of the keys that backends declare
+    connection: dict[str, Any] = {}  # the backend's own notes, by which any later head reaches its scheduler
     capabilities: Capabilities = Capabilities()  # as its backend states them
-
-
-NOT_IN_FILES = ("contact", "capabilities")
 
 
 class Shape(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
@@ -157,7 +146,7 @@ class Shape(Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=Tr
     gpus: int = 0  # on each node
     nodes: int = 1  # that the runner's tasks span
     ranks: int = 1  # in all, where the job is cut to one task's size
-    packs: bool = False  # the runner fills this room with tasks; otherwise it runs one at a time
+    packs: bool = False  # the runner fills all this with tasks; otherwise it runs one at a time
     local: bool = False  # beside the head, whatever the backend
     min_time: float = 0
     default_time: float = 0  # for a job whose tasks state no time

@@ -1,4 +1,4 @@
-"""Which job serves which task. Pure: the head's core calls it."""
+"""Choosing the partition and the size of job for a task. It does no I/O, since the head's core calls it."""
 
 from __future__ import annotations
 
@@ -36,22 +36,31 @@ def apply_site_rules(site: Site, group_name: str, resources: Resources) -> Resou
 
 
 def overlay(base: Partition, top: Partition) -> Partition:
-    """`base`, with what `top` states in its place."""
+    """`base`, with what `top` states in its place. Set-up lines add up, and a backend's mappings merge."""
     stated: dict[str, Any] = {
         key: value for key, value in asdict(top).items() if value != getattr(_UNSTATED, key)
     }
-    stated.update(setup=base.setup + top.setup, sbatch={**base.sbatch, **top.sbatch})
+    backend_keys = base.backend_keys | top.backend_keys
+    for key, below in base.backend_keys.items():
+        if isinstance(below, dict) and isinstance(backend_keys[key], dict):
+            backend_keys[key] = below | backend_keys[key]
+    stated.update(setup=base.setup + top.setup, backend_keys=backend_keys)
     return replace(base, **stated)
 
 
 def partition_settings(site: Site, partition: str, profile: str = "") -> Partition:
     """All that holds for a job: the site's settings, then its partition's, then its profile's."""
     queue = Partition(
-        partition=partition, account=site.account, qos=site.qos, setup=site.setup, sbatch=site.sbatch
+        partition=partition,
+        account=site.account,
+        qos=site.qos,
+        setup=site.setup,
+        backend_keys=site.backend_keys,
     )
     queue = overlay(queue, site.partitions.get(partition, _UNSTATED))
     queue = overlay(queue, replace(site.profiles.get(profile, _UNSTATED), partition=""))
-    return replace(queue, whole_nodes=True) if queue.sbatch.get("exclusive") is True else queue
+    key, option = site.capabilities.exclusive_option
+    return replace(queue, whole_nodes=True) if queue.backend_keys.get(key, {}).get(option) is True else queue
 
 
 def place(site: Site, resources: Resources) -> Shape:
@@ -68,13 +77,8 @@ def place(site: Site, resources: Resources) -> Shape:
             )
         obstacles.append(f"{partition or profile} {shape}")
     fix = "Ask for less, or name a partition or profile with more. See `hpcflow site show --ask`."
-    if site.backend == "dask":
-        fix = (
-            "A Dask worker is one job on one node. "
-            "Ask for less, describe a larger worker under `dask`, or use the Slurm backend."
-        )
     cause = f"no partition can run a task of {_describe(resources)}: {'; '.join(obstacles)}."
-    raise InputError(Problem(cause, fix))
+    raise InputError(Problem(cause, site.capabilities.placement_advice or fix))
 
 
 def _candidates(site: Site, asked: str) -> list[str]:
@@ -97,7 +101,7 @@ def _candidates(site: Site, asked: str) -> list[str]:
 
 
 def _fit(queue: Partition, task: Resources) -> Shape | str:
-    """The job for a task in one partition, or what stands in its way."""
+    """The job for a task in one partition, or else the words that say why it does not fit."""
     if queue.max_time and task.seconds > queue.max_time:
         return f"allows {format_time(queue.max_time)}"
     kinds = queue.nodes or (NodeType(),)
@@ -129,6 +133,7 @@ def _cores_on_each(task: Resources, nodes: int) -> int:
 
 
 def _holds(kind: NodeType, task: Resources, nodes: int) -> bool:
+    """Whether a kind of node is large enough for a task that is spread over `nodes` of them."""
     return (
         (not kind.cores or _cores_on_each(task, nodes) <= kind.cores)
         and (not kind.memory or task.memory_bytes <= kind.memory)
@@ -137,6 +142,7 @@ def _holds(kind: NodeType, task: Resources, nodes: int) -> bool:
 
 
 def _shape(queue: Partition, kind: NodeType, task: Resources, nodes: int) -> Shape:
+    """The job for a task on `nodes` nodes of one kind: a whole node to fill, or the task's own size."""
     default_time = max(queue.default_time or queue.max_time, queue.min_time)
     shape = Shape(
         min_time=queue.min_time,

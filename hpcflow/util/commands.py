@@ -12,13 +12,16 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-NOT_STARTED = 127
+NOT_FOUND = 127  # the status of a command that does not exist, as in a shell
 
 
 class Reply(NamedTuple):
+    """How a command ended, and what it printed."""
+
     status: int  # negative if the command was killed
     out: str
     err: str
+    started: bool = True  # if not, `err` says why
 
     @property
     def words(self) -> str:
@@ -45,9 +48,8 @@ def run_command(
                 start_new_session=True,
             )
         except OSError as error:
-            missing = isinstance(error, FileNotFoundError)
-            fix = " Run this on the cluster, with Slurm's commands on PATH." if missing else ""
-            return Reply(NOT_STARTED if missing else 1, "", f"cannot run {argv[0]}: {error.strerror}.{fix}")
+            status = NOT_FOUND if isinstance(error, FileNotFoundError) else 1
+            return Reply(status, "", f"cannot run {argv[0]}: {error.strerror}.", started=False)
     out, err = bytearray(), bytearray()
     deadline = time.monotonic() + timeout
     with process, selectors.DefaultSelector() as selector:

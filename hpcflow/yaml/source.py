@@ -19,7 +19,7 @@ _PIECE = 1 << 16
 _TAG = "tag:yaml.org,2002:"
 _MERGE = object()
 _NO_KEY = object()
-Report = Callable[[InputError], None]
+ErrorHandler = Callable[[InputError], None]
 
 
 class Map(dict[Any, Any]):
@@ -51,7 +51,7 @@ class Seq(list[Any]):
 
 
 def read_yaml(
-    path: str, label: str = "", *, times_as_text: bool = False, report: Report | None = None
+    path: str, label: str = "", *, times_as_text: bool = False, report: ErrorHandler | None = None
 ) -> Any:
     """The one document of a file, or None if it is empty. Messages call the file `label`, or `path`.
 
@@ -73,12 +73,12 @@ def read_yaml(
 
 
 def parse_yaml(
-    source: str | bytes, label: str, *, times_as_text: bool = False, report: Report | None = None
+    source: str | bytes, label: str, *, times_as_text: bool = False, report: ErrorHandler | None = None
 ) -> Any:
     """As `read_yaml`, for text that is already in memory."""
     data = source.encode(errors="surrogateescape") if isinstance(source, str) else source
     try:
-        return _Builder(data, label, times_as_text).document(report)
+        return _DocumentBuilder(data, label, times_as_text).document(report)
     except yaml.MarkedYAMLError as error:
         raise InputError(_syntax_problem(error, data, label)) from None
     except yaml.reader.ReaderError as error:
@@ -88,6 +88,7 @@ def parse_yaml(
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, data: bytes, label: str) -> Problem:
+    """PyYAML's complaint, with a fix that is guessed from the line."""
     line = error.problem_mark.line if error.problem_mark else 0
     lines = data.splitlines()
     text = b"".join(lines[line : line + 1])
@@ -107,8 +108,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, data: bytes, label: str) -> Pro
     return Problem(f"{cause}.", fix, f"{label}:{line + 1}")
 
 
-class _Open:
-    """A collection whose end has not been read yet."""
+class _OpenCollection:
+    """A mapping or list whose end has not been read yet, with its size so far."""
 
     __slots__ = ("anchor", "characters", "height", "key", "key_line", "merged", "node", "values")
 
@@ -120,7 +121,7 @@ class _Open:
         self.merged: list[Map] = []
 
 
-class _Builder:
+class _DocumentBuilder:
     """Builds data from the parser's events. PyYAML's own composer recurses, in C, with no limit."""
 
     def __init__(self, data: bytes, label: str, times_as_text: bool) -> None:
@@ -132,12 +133,13 @@ class _Builder:
         self.duplicates: list[Problem] = []
 
     def refuse(self, line: int, cause: str, fix: str) -> InputError:
+        """The error for a mistake that ends the reading, with the duplicate keys found before it."""
         return InputError(*self.duplicates, Problem(cause, fix, f"{self.label}:{line}"))
 
-    def document(self, report: Report | None) -> Any:
+    def document(self, report: ErrorHandler | None) -> Any:
         documents = Seq()
-        top = _Open(documents, None)
-        stack: list[_Open] = []
+        top = _OpenCollection(documents, None)
+        stack: list[_OpenCollection] = []
         event: Any
         for event in iter(self.parser.get_event, None):
             kind, line = type(event), event.start_mark.line + 1
@@ -149,7 +151,9 @@ class _Builder:
                 if event.tag not in (None, "!", f"{_TAG}map", f"{_TAG}seq"):
                     raise self.refuse(line, f"the tag {event.tag} is not supported.", "Remove it.")
                 stack.append(top)
-                top = _Open((Map if kind is yaml.MappingStartEvent else Seq)(self.label, line), event.anchor)
+                top = _OpenCollection(
+                    (Map if kind is yaml.MappingStartEvent else Seq)(self.label, line), event.anchor
+                )
                 continue
             elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
                 value, line, anchor = _close(top), top.node.line, top.anchor
@@ -183,6 +187,7 @@ class _Builder:
             raise self.refuse(line, f"the data is nested more than {MAX_DEPTH} levels deep.", "Flatten it.")
 
     def alias(self, name: str, line: int) -> tuple[object, int, int, int]:
+        """An anchor's value, with the number of values and characters in it, and its depth."""
         if name not in self.anchors:
             fix = (
                 f"Define &{name} above and outside this value, or put quotes around text that starts with *."
@@ -222,7 +227,8 @@ class _Builder:
             fix = "Put quotes around it if it is text."
             raise self.refuse(line, f"{text[:40]!r} is not a valid {kind}.", fix) from None
 
-    def add(self, parent: _Open, value: object, line: int) -> None:
+    def add(self, parent: _OpenCollection, value: object, line: int) -> None:
+        """Put a finished value into its collection: as an item, a key, or the last key's value."""
         node, key = parent.node, parent.key
         if isinstance(node, Seq):
             node.append("<<" if value is _MERGE else value)
@@ -248,7 +254,8 @@ class _Builder:
                 node.lines[key] = parent.key_line
 
 
-def _close(finished: _Open) -> Map | Seq:
+def _close(finished: _OpenCollection) -> Map | Seq:
+    """A finished collection. A mapping gets the keys that `<<` merges into it."""
     node = finished.node
     if isinstance(node, Map):
         for source in finished.merged:

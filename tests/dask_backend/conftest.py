@@ -32,11 +32,11 @@ def user(user):
         text = json.dumps({"backend": "dask", "timing": {"grace": QUICK["grace"]}, "dask": dask, **keys})
         user.options = ["--site", user.write("dask.yaml", text)]
 
-    def keeper():
-        """The folder and the process of the one keeper."""
+    def manager():
+        """The folder and the process of the one manager."""
         [file] = wait_until(lambda: list(user.instance.glob(".hpcflow/jobs/dask-*/process")))
         return file.parent, int(file.read_text().partition(".")[0])
 
-    user.site, user.keeper = site, keeper
+    user.site, user.manager = site, manager
     yield user
     assert notes.read_text() == ""

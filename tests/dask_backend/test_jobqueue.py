@@ -64,7 +64,7 @@ def test_workers_come_with_the_work_and_go_with_it(user, cluster):
     )
     tasks = held_tasks(user, 4)
     assert list(cluster.queue().values()) == ["RUNNING"] * 2
-    for process in map(psutil.Process, (user.keeper()[1], worker_of(tasks[0]))):
+    for process in map(psutil.Process, (user.manager()[1], worker_of(tasks[0]))):
         assert [c.status for c in process.net_connections()].count(psutil.CONN_LISTEN) == 1  # no HTTP
     wide = set(cluster.queue())
     (user.instance / "open").touch()
@@ -118,16 +118,16 @@ def test_a_new_head_adopts_the_workers(user, cluster):
     cluster.wait_until_empty()
 
 
-@pytest.mark.parametrize("keeper_lives", [True, False])
-def test_cancel_without_a_head_leaves_no_worker_job(user, cluster, keeper_lives):
+@pytest.mark.parametrize("manager_lives", [True, False])
+def test_cancel_without_a_head_leaves_no_worker_job(user, cluster, manager_lives):
     user.site({**SLURM, "kinds": {"held": {"options": HELD}}}, tasks={"Never": "held"})
     head = user.start_submit(package(user, gate("A"), shell("Never", "true")))
     [task] = held_tasks(user, 1)
     assert sorted(cluster.queue().values()) == ["PENDING", "RUNNING"]
     head.kill()
     head.wait()
-    if not keeper_lives:
-        os.kill(user.keeper()[1], signal.SIGKILL)
+    if not manager_lives:
+        os.kill(user.manager()[1], signal.SIGKILL)
     user.hpcflow("cancel")
     cluster.wait_until_empty()
     assert not alive(task)
@@ -137,7 +137,7 @@ def test_a_worker_job_that_vanishes_from_the_queue_is_replaced(user, cluster):
     user.site({**SLURM, "options": HELD, "queue_poll": 0.5})
     head = user.start_submit(package(user, shell("A", "true")))
     [first] = wait_until(cluster.queue)
-    wait_until(lambda: "in the batch queue" in (user.keeper()[0] / "report").read_text())
+    wait_until(lambda: "in the batch queue" in (user.manager()[0] / "report").read_text())
     cluster.run("scancel", first)
     [second] = wait_until(lambda: cluster.queue().keys() - {first})
     cluster.run("scontrol", "release", second)

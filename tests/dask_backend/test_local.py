@@ -1,4 +1,4 @@
-"""A LocalCluster, and what holds for every keeper."""
+"""A LocalCluster, and what holds for every manager."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ import pytest
 from hpcflow.backend import Listed
 from hpcflow.site.model import Site
 from hpcflow_dask import Backend, backend
-from hpcflow_dask.mailbox import Cancel, Charter, Mailbox, Report, Start
+from hpcflow_dask.manager_dir import CancelJobs, ManagerConfig, ManagerDir, ManagerStatus, StartJobs
 from packages import alive, gate, held_tasks, package, runner_of, shell
 from support import wait_until
 
@@ -42,20 +42,20 @@ def test_only_this_runs_private_keys_open_its_ports(user):
         user.instance = user.folder / name
         head = user.start_submit(flow, umask=0)
         held_tasks(user, 1)
-        runs.append((head, user.instance, *user.keeper()))
-    (_, _, keys, keeper), (_, _, other_keys, _) = runs
+        runs.append((head, user.instance, *user.manager()))
+    (_, _, keys, manager), (_, _, other_keys, _) = runs
     assert stat.S_IMODE((keys / "key.pem").stat().st_mode) == 0o600
-    ports = listening(keeper)
+    ports = listening(manager)
     assert [port.ip for port in ports] == ["127.0.0.1"] * 2  # the scheduler and the worker, and no HTTP
     for port in ports:
         assert greeting(port, keys)
         assert not greeting(port, other_keys)
         assert not greeting(port, None)
-    for head, instance, keys, keeper in runs:
+    for head, instance, keys, manager in runs:
         (instance / "open").touch()
         user.finish(head)
         assert not keys.exists()
-        wait_until(lambda: not alive(keeper))  # noqa: B023
+        wait_until(lambda: not alive(manager))  # noqa: B023
 
 
 def test_a_dashboard_is_served_where_the_site_asks(user):
@@ -73,7 +73,7 @@ def test_a_cluster_that_dies_takes_its_runner_along_and_is_replaced(user, number
     head = user.start_submit(package(user, gate("A", shutdownOn=["Killed", "Cancelled"])))
     [task] = held_tasks(user, 1)
     runner = runner_of(task)
-    os.kill(user.keeper()[1], number)
+    os.kill(user.manager()[1], number)
     held_tasks(user, 2)
     wait_until(lambda: not (alive(task) or alive(runner)))
     (user.instance / "open").touch()
@@ -82,14 +82,14 @@ def test_a_cluster_that_dies_takes_its_runner_along_and_is_replaced(user, number
     assert not list(user.instance.glob(".hpcflow/jobs/dask-*"))
 
 
-def test_a_keeper_leaves_once_its_head_and_its_jobs_are_gone(user):
+def test_a_manager_leaves_once_its_head_and_its_jobs_are_gone(user):
     user.site({}, timing={"idle": 0.1})
     head = user.start_submit(package(user, gate("A")))
     held_tasks(user, 1)
-    folder, keeper = user.keeper()
+    folder, manager = user.manager()
     head.kill()
     (user.instance / "open").touch()
-    wait_until(lambda: not alive(keeper))
+    wait_until(lambda: not alive(manager))
     assert not folder.exists()
     user.hpcflow("resume")
     assert len(held_tasks(user, 1)) == 1
@@ -120,18 +120,18 @@ def test_a_missing_extra_is_named_and_fork_needs_none(user):
     user.submit(flow)
 
 
-def test_a_keeper_on_another_host_counts_while_its_report_moves(tmp_path, monkeypatch):
-    box = Mailbox.create(str(tmp_path), Charter(Site(), "1.1@elsewhere"))
-    box.write("process", b"2.2@elsewhere")
-    box.order(Start("hf1-1", 1, "dask", 1))
+def test_a_manager_on_another_host_counts_while_its_report_moves(tmp_path, monkeypatch):
+    directory = ManagerDir.create(str(tmp_path), ManagerConfig(Site(), "1.1@elsewhere"))
+    directory.write("process", b"2.2@elsewhere")
+    directory.add_request(StartJobs("hf1-1", 1, "dask", 1))
     head = Backend(Site())
     head.attach(str(tmp_path), {})
     assert head.poll("hf1-", {}).jobs == {("hf1-1", 0): Listed("hf1-1_0", "pending")}
     head.cancel(["hf1-1_0", "hf1-9_0"])
-    assert box.orders(0)[0][-1] == Cancel(["hf1-1_0"], pending_only=False)
+    assert directory.requests(0)[0][-1] == CancelJobs(["hf1-1_0"], pending_only=False)
 
-    monkeypatch.setattr(backend, "LEASE", 1e-9)
-    box.post(Report(beat=1))
+    monkeypatch.setattr(backend, "MANAGER_LEASE", 1e-9)
+    directory.publish(ManagerStatus(beat=1))
     assert head.poll("hf1-", {}).jobs
     assert not head.poll("hf1-", {}).jobs
     assert not list(tmp_path.iterdir())

@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcflow.graph.resources import Resources
+from hpcflow.shell.setup import stop_on_failure_in_any_shell
+from hpcflow.site.loading import read_site
 from hpcflow.site.placement import place
-from hpcflow.site.reading import read_site
 from hpcflow.util.errors import InputError
-from hpcflow_dask import survey, worker_jobs
-from hpcflow_dask.environment import as_exports, setup_lines
+from hpcflow_dask import discovery, worker_jobs
+from hpcflow_dask.worker_jobs import as_exports
 from support import REPOSITORY
 
 SIZE = "cores: 4, memory: 8G, walltime: 90m, host: 127.0.0.1"
@@ -21,15 +22,17 @@ SIZE = "cores: 4, memory: 8G, walltime: 90m, host: 127.0.0.1"
 
 @pytest.fixture
 def surveyed(user, monkeypatch):
-    """The site and the job scripts for a site file. The probe runs in this process, to save its start."""
+    """The site and the job scripts for a site file. They are made in this process, to save time."""
     for name in ("qsub", "bsub", "condor_submit"):
         user.write(f"bin/{name}", "#!/bin/sh\nexit 1")
     monkeypatch.setenv("PATH", str(user.folder / "bin"))
 
     def read(text):
         scripts = {}
-        monkeypatch.setattr(survey, "probe", lambda site: scripts.update(worker_jobs.check(site)))
-        return survey.survey(read_site(str(user.write("site.yaml", text)))), scripts
+        monkeypatch.setattr(
+            discovery, "job_scripts", lambda site: scripts.update(worker_jobs.checked_scripts(site))
+        )
+        return discovery.fill_in(read_site(str(user.write("site.yaml", text)))), scripts
 
     return read
 
@@ -94,9 +97,11 @@ def test_any_variable_reaches_a_batch_job_as_it_is(value):
     assert subprocess.check_output(["/bin/sh", "-c", script], env={}) == value
 
 
-def test_a_setup_line_that_fails_stops_the_job_and_is_named():
-    script = "\n".join([*setup_lines(("for a in 1 2\ndo echo $a\ndone", "test 'a' = $(echo b)")), "echo on"])
-    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+@pytest.mark.parametrize("shell", ["bash", "sh"])
+def test_a_setup_line_that_fails_stops_the_job_and_is_named(shell):
+    lines = stop_on_failure_in_any_shell(("for a in 1 2\ndo echo $a\ndone", "test 'a' = $(echo b)"))
+    script = "\n".join([*lines, "echo on"])
+    done = subprocess.run([shell, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "1\n2\n")
     assert done.stderr.endswith("failed: test 'a' = $(echo b)\n")
 

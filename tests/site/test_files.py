@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from hpcflow.site.loading import choose_site
-from hpcflow.site.model import NodeType, Partition, Renamed, Site, TaskRule, Timing
+from hpcflow.site.model import NodeType, Partition, Site, TaskRule, Timing
 from hpcflow.site.writing import site_text
 from hpcflow.util.errors import InputError
 from hpcflow.util.units import GIB, MIB
@@ -74,7 +74,7 @@ def test_sizes_are_read_as_slurm_reads_them(read, text, size):
 
 
 def test_a_time_in_an_sbatch_option_stays_as_written(read):
-    assert read("sbatch:\n  --time-min: 30:00\n  begin: 16:00").sbatch == {
+    assert read("sbatch:\n  --time-min: 30:00\n  begin: 16:00").backend_keys["sbatch"] == {
         "time-min": "30:00",
         "begin": "16:00",
     }
@@ -136,8 +136,11 @@ names = st.text("abc01", min_size=1, max_size=3)
 times = st.integers(0, 10**6).map(float)
 sizes = st.integers(0, 10**7).map(lambda megabytes: megabytes * MIB)
 nodes = st.builds(NodeType, cores=st.integers(0, 999), memory=sizes, gpus=st.none() | st.integers(0, 8))
-options = st.dictionaries(st.sampled_from(["mem", "hint"]), texts | st.booleans() | st.just(Renamed("tmp")))
-queues = st.builds(Partition, qos=texts, max_time=times, nodes=st.tuples(nodes), sbatch=options)
+options = st.dictionaries(
+    st.sampled_from(["mem", "hint"]), texts | st.booleans() | st.just({"rename": "tmp"})
+)
+backend_keys = options.map(lambda sbatch: {"sbatch": sbatch} if sbatch else {})
+queues = st.builds(Partition, qos=texts, max_time=times, nodes=st.tuples(nodes), backend_keys=backend_keys)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])

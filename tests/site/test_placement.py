@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 
 from hpcflow.backend import JobArray
 from hpcflow.graph.resources import Resources, Software
-from hpcflow.site.loading import SHIPPED
-from hpcflow.site.model import Renamed, Site, TaskRule
+from hpcflow.site.loading import SHIPPED, read_site
+from hpcflow.site.model import Site, TaskRule
 from hpcflow.site.placement import apply_site_rules, partition_settings, place
-from hpcflow.site.reading import read_site
 from hpcflow.util.errors import InputError
 from hpcflow.util.units import GIB
 from hpcflow_slurm.job import describe
@@ -76,15 +75,15 @@ def test_a_job_holds_its_task_and_keeps_to_its_partition(centre, task):
     ("sbatch", "expected"),
     [
         ({"mem": False, "hint": "nomultithread"}, {"mem": None, "hint": "nomultithread"}),
-        ({"mem": Renamed("mem-per-cpu")}, {"mem": None, "mem-per-cpu": "2048M"}),
-        ({"gres": Renamed("gpus")}, {"gres": None, "gpus": "1"}),
+        ({"mem": {"rename": "mem-per-cpu"}}, {"mem": None, "mem-per-cpu": "2048M"}),
+        ({"gres": {"rename": "gpus"}}, {"gres": None, "gpus": "1"}),
         ({"gres": "nvme:100"}, {"gres": "nvme:100,gpu:1"}),
         ({"tmp": "{memory}M", "comment": "{gpu_type}"}, {"tmp": "8192M", "comment": None}),
         ({"requeue": True}, {"requeue": True, "no-requeue": None}),
     ],
 )
 def test_a_site_adds_omits_and_renames_options(sbatch, expected):
-    options = options_for(Site(backend="slurm", sbatch=sbatch), cpus=4, memory="8G", gpus=1)
+    options = options_for(Site(backend="slurm", backend_keys={"sbatch": sbatch}), cpus=4, memory="8G", gpus=1)
     assert {name: options.get(name) for name in expected} == expected
 
 

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcflow.site.model import Contact, NodeType, Partition, Site
+from hpcflow.site.model import NodeType, Partition, Site
 from hpcflow.util.commands import Reply
 from hpcflow.util.units import MIB
 from hpcflow_slurm import replies
-from hpcflow_slurm.environment import environment_for
-from hpcflow_slurm.survey import fill_in
+from hpcflow_slurm.connection import SlurmConnection, environment_for
+from hpcflow_slurm.discovery import fill_in
 
-HOME = Contact(cluster="home")
+HOME = SlurmConnection(cluster="home")
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_folded_ids_name_exactly_the_same_jobs(jobs):
 
 
 def test_an_enclosing_jobs_variables_go_and_the_cluster_stays():
-    site = Site(contact=Contact(variables={"SLURM_CONF": "/c"}))
+    site = Site(connection={"variables": {"SLURM_CONF": "/c"}})
     inside = {"SLURM_JOB_ID": "7", "SLURM_CPU_BIND": "x", "SLURM_MEM_PER_CPU": "1", "TMPDIR": "/local/7"}
     assert environment_for(site, {**inside, "SLURM_MPI_TYPE": "pmix", "A": "b"}) == {
         "SLURM_CONF": "/c",

@@ -68,6 +68,7 @@ def check(pyslurm: Any, options: dict[str, str], words: list[str]) -> None:
 
 
 def description(options: dict[str, str]) -> dict[str, Any]:
+    """sbatch's options as the fields of a JobSubmitDescription."""
     defaults = {option: os.environ[name] for name, option in VARIABLES.items() if os.environ.get(name)}
     fields: dict[str, Any] = {}
     for name, value in {**defaults, **options}.items():
@@ -110,10 +111,10 @@ def scancel(pyslurm: Any, options: dict[str, str], words: list[str]) -> None:
     wanted = {job for word in words for job in _unfolded(word)}
     states = [options["state"]] if "state" in options else ["PENDING", "CONFIGURING", "RUNNING", "SUSPENDED"]
     for job in _own_jobs(pyslurm):
-        if job.state in states and (doomed := [name for name in _unfolded(_id(job)) if name in wanted]):
+        if job.state in states and (chosen := [name for name in _unfolded(_id(job)) if name in wanted]):
             # By element: the number of an array's first record stands for the whole array.
-            number, _, index = doomed[0].partition("_")
-            indices = ",".join(name.partition("_")[2] for name in doomed)
+            number, _, index = chosen[0].partition("_")
+            indices = ",".join(name.partition("_")[2] for name in chosen)
             try:
                 pyslurm.slurm_kill_job2((f"{number}_[{indices}]" if index else number).encode(), 9)
             except ValueError as error:
@@ -133,6 +134,7 @@ def _id(job: Any) -> str:
 
 
 def _unfolded(word: str) -> Iterator[str]:
+    """The ids in a word like 7_[0-2,9]."""
     number, _, elements = word.partition("_")
     if not elements:
         yield number
