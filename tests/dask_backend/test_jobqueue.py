@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 
-from cluster import installed, require
+from cluster import installed, needs_real_slurm, require
 from packages import alive, gate, held_tasks, package, process_fields, runner_of, shell
 from support import REPOSITORY, wait_until
 
@@ -144,6 +144,7 @@ def test_a_worker_job_that_vanishes_from_the_queue_is_replaced(user, cluster):
     user.finish(head)
 
 
+@needs_real_slurm
 def test_workers_that_cannot_reach_the_scheduler_stop_the_run_with_a_diagnosis(user, cluster):
     require(installed("ip"), "needs the package iproute2")
     # A private network is a node with no route to the head's host.

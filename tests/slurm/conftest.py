@@ -1,13 +1,12 @@
-"""A user of the real test cluster, whose Slurm commands are noted and can be made to misbehave."""
+"""A user of the test cluster, whose Slurm commands are noted and can be made to misbehave."""
 
 import shutil
 
 import pytest
 
-from cluster import Cluster
+from cluster import new_cluster
+from fake_slurm import COMMANDS
 from support import User
-
-COMMANDS = ("sbatch", "squeue", "scancel", "scontrol", "sacct", "sacctmgr", "sinfo", "srun")
 
 
 class Spy:
@@ -69,7 +68,7 @@ def user(slurm, newcomer):
 @pytest.fixture(scope="session")
 def centre():
     """Like a large centre: accounting, short arrays, GPUs, whole nodes and closed partitions."""
-    cluster = Cluster(
+    cluster = new_cluster(
         "MaxArraySize=11",
         "PartitionName=whole Nodes=ALL OverSubscribe=EXCLUSIVE MaxTime=1-0 DefaultTime=30",
         "PartitionName=hidden Nodes=ALL Hidden=YES",

@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
+from cluster import needs_real_slurm
 from packages import package, shell, use_quick_site
 from support import wait_until
 
 
+@needs_real_slurm
 def test_site_init_writes_a_file_that_runs_and_whose_examples_are_valid(member):
     member.hpcflow("site", "init")
     path = member.folder / "config/hpcflow/sites/test.yaml"
@@ -74,6 +76,7 @@ def test_an_interrupted_doctor_cancels_its_job(user):
     assert user.cluster.queue() == {}
 
 
+@needs_real_slurm
 def test_a_dry_run_shows_the_jobs_of_the_real_run_and_submits_nothing(member):
     use_quick_site(member, "partition: whole", "limits: {submitted_jobs: 2}", idle=36)
     flow = package(member, shell("T", "true", replicate=16, walltime=60))

@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from cluster import installed, needs_real_slurm
 from packages import alive, gate, held_tasks, package, runner_of, shell, use_quick_site
 from support import wait_until
 
@@ -49,6 +50,7 @@ def test_a_chain_runs_in_the_job_that_it_started_in(user):
 
 
 @pytest.mark.parametrize("surveyed", [True, False])
+@needs_real_slurm
 def test_limits_that_no_site_file_states_are_learnt(member, surveyed):
     limit(member, "MaxSubmitJobs=5")
     if not surveyed:
@@ -69,7 +71,7 @@ def test_arrays_are_split_and_each_starts_at_zero(member):
 
 def test_every_array_element_counts_against_a_stated_limit(user):
     use_quick_site(user, "limits: {submitted_jobs: 3, array_size: 2}")
-    user.spy.wrap("sbatch", f"/usr/bin/squeue -hr | wc -l >> {user.folder}/queued")
+    user.spy.wrap("sbatch", f"{installed('squeue')} -hr | wc -l >> {user.folder}/queued")
     user.submit(package(user, shell("T", f"sleep 0.1; {NOTE}", replicate=30)))
     queued = map(int, (user.folder / "queued").read_text().split())
     assert max(before + size for before, size in zip(queued, sizes(user), strict=True)) == 3
@@ -77,6 +79,7 @@ def test_every_array_element_counts_against_a_stated_limit(user):
     assert len(user.ledger()) == 30
 
 
+@needs_real_slurm
 def test_a_limit_filled_by_the_users_other_jobs_is_waited_out(member):
     limit(member, "MaxSubmitJobs=2")
     member.cluster.run("sbatch", "--hold", "--array=0-1", "--output=/dev/null", "--wrap=true")
@@ -88,6 +91,7 @@ def test_a_limit_filled_by_the_users_other_jobs_is_waited_out(member):
     assert member.tasks()["stage0.T"]["attempts"] == 1
 
 
+@needs_real_slurm
 def test_a_limit_that_never_lifts_ends_the_run_with_the_schedulers_words(member):
     limit(member, "MaxSubmitJobs=0")
     use_quick_site(member, refusals=1)
@@ -100,6 +104,7 @@ def test_a_full_controller_is_not_waited_for_inside_sbatch(newcomer, start_clust
     assert len(user.ledger()) == 40
 
 
+@needs_real_slurm
 def test_jobs_keep_to_the_users_own_time_limit(member):
     limit(member, "MaxWall=20")
     use_quick_site(member, "partition: whole")
@@ -107,6 +112,7 @@ def test_jobs_keep_to_the_users_own_time_limit(member):
     assert [options["time"] for options in member.spy.submissions()] == ["0:20:00"]
 
 
+@needs_real_slurm
 def test_whole_nodes_are_filled_and_few_jobs_take_several(member):
     use_quick_site(member, "partition: whole", "limits: {submitted_jobs: 2}")
     note = 'echo $SLURMD_NODENAME $OMP_NUM_THREADS >> "$INSTANCE_DIR/ledger"'
@@ -120,6 +126,7 @@ def test_whole_nodes_are_filled_and_few_jobs_take_several(member):
 
 
 @pytest.mark.parametrize(("rule", "threads"), [("cpus: 2", 2), ("memory: 12G", 1), ("gpus: 1", 1)])
+@needs_real_slurm
 def test_a_node_holds_the_tasks_that_its_cores_memory_and_gpus_allow(member, rule, threads):
     use_quick_site(member, "partition: whole", f"tasks: {{'T*': {{{rule}}}}}")
     note = 'echo $SLURMD_NODENAME $OMP_NUM_THREADS "$CUDA_VISIBLE_DEVICES" >> "$INSTANCE_DIR/ledger"'
@@ -131,6 +138,7 @@ def test_a_node_holds_the_tasks_that_its_cores_memory_and_gpus_allow(member, rul
     assert sorted(member.ledger()) == [f"n{i} {threads} {gpu}" for i in (1, 2, 3, 4) for gpu in gpus]
 
 
+@needs_real_slurm
 def test_profiles_and_needs_choose_the_partition(member):
     use_quick_site(
         member,
@@ -172,6 +180,7 @@ def test_a_job_that_would_be_pending_for_ever_is_reported_with_its_reason(user):
     assert user.cluster.queue() == {}
 
 
+@needs_real_slurm
 def test_a_refusal_is_shown_in_the_schedulers_words(member):
     use_quick_site(member, "account: nobodys")
     assert "Invalid account" in member.submit(package(member, shell("T", "true")), expect=1).stderr
@@ -194,6 +203,7 @@ def test_the_job_script_does_not_grow_with_the_work(user):
     assert script(3) == script(30_000) and "hpcflow.runner" in script(3)
 
 
+@needs_real_slurm
 def test_a_head_inside_a_job_passes_on_none_of_its_variables(member):
     use_quick_site(member, "partition: whole", "limits: {submitted_jobs: 1}")
     note = 'echo $SLURM_JOB_NUM_NODES "$SLURM_MEM_PER_CPU$SLURM_JOB_GPUS" >> "$INSTANCE_DIR/ledger"'
@@ -205,6 +215,7 @@ def test_a_head_inside_a_job_passes_on_none_of_its_variables(member):
 
 
 @pytest.mark.parametrize("victim", ["runner", "node"])
+@needs_real_slurm
 def test_a_job_of_several_nodes_outlives_one_of_them(member, victim):
     use_quick_site(member, "partition: whole", "limits: {submitted_jobs: 1}")
     note = 'echo $$ $SLURMD_NODENAME $SLURM_NODEID >> "$INSTANCE_DIR/ledger"; '

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from cluster import needs_real_slurm
 from packages import package, shell
 from support import User
 
@@ -42,6 +43,7 @@ def home():
         yield Path(folder)
 
 
+@needs_real_slurm
 def test_a_user_who_is_not_root_runs_beside_other_users_jobs(centre, home):
     centre.run("sacctmgr", "-i", "add", "user", "nobody", "account=tests", "MaxSubmitJobs=3")
     centre.run("sbatch", "--hold", "--output=/dev/null", "--wrap=true")

@@ -5,11 +5,14 @@ from importlib.util import find_spec
 
 import pytest
 
+from cluster import USES_FAKE
 from packages import gate, held_tasks, package, shell, use_quick_site
 from support import wait_until
 
 PYSLURM = "slurm: {interface: pyslurm}"
-needs_pyslurm = pytest.mark.skipif(not find_spec("pyslurm"), reason="pyslurm is not installed")
+needs_pyslurm = pytest.mark.skipif(
+    USES_FAKE or not find_spec("pyslurm"), reason="needs pyslurm, and the real Slurm"
+)
 
 
 def used_commands(user):
