@@ -34,7 +34,9 @@ def test_the_tutorial(user, slurm):
 
 def test_the_example_backend(user):
     shutil.copytree(REPOSITORY / "examples/sum-numbers", user.folder / "examples/sum-numbers")
-    assert "9/9 done" in follow(user, "docs/backends.md")
+    printed = follow(user, "docs/backends.md")
+    assert "9/9 done" in printed
+    assert "-q workq -l select=1:ncpus=1:scratch=1073741824b -m n -W group_list=chem" in printed
 
 
 def blocks(page, language):

@@ -7,7 +7,7 @@ import pytest
 
 from cluster import needs_real_slurm
 from packages import package, shell, use_quick_site
-from support import wait_until
+from support import PROGRAMS, wait_until
 
 
 @needs_real_slurm
@@ -65,6 +65,19 @@ def test_doctor_finds_a_folder_that_nodes_lack(user):
     moved = "hpcflow-doctor/elsewhere"
     user.spy.wrap("sbatch", f'sed s/{moved}/g | $real "${{@/{moved}}}"; exit')
     assert "does not share" in user.hpcflow("doctor", *user.options, expect=1).stdout
+
+
+def test_doctor_finds_a_folder_that_nodes_cannot_write_to(user):
+    use_quick_site(user, "setup: [ln -s nowhere markers]")
+    report = user.hpcflow("doctor", *user.options, expect=1).stdout
+    assert "cannot write its markers" in report and "FileExistsError" in report
+    assert "write_errno" not in report
+
+
+def test_doctor_on_a_host_without_slurm_offers_this_machine(newcomer):
+    newcomer.env["PATH"] = str(PROGRAMS)
+    report = newcomer.hpcflow("doctor", "--backend", "slurm", expect=1).stdout
+    assert "with Slurm's commands on PATH" in report and "give --backend fork" in report
 
 
 def test_an_interrupted_doctor_cancels_its_job(user):
