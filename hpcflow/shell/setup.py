@@ -24,7 +24,7 @@ def stop_on_failure(lines: Iterable[str], report: str = SITE_LINE_FAILED) -> lis
 def stop_on_failure_in_any_shell(lines: Iterable[str]) -> list[str]:
     """A site's `lines` for a script whose shell is not ours to choose, and so may have no ERR trap.
 
-    Grid Engine and HTCondor give a job to /bin/sh. Here a line fails if its last command does.
+    dask-jobqueue gives HTCondor's jobs to /bin/sh, for one. Here a line fails if its last command does.
     """
     stop = f'{{ echo "{_COMPLAINT}: $hpcflow_line" >&2; exit 1; }}'
     return [f'hpcflow_line={shlex.quote(line)}; eval "$hpcflow_line" || {stop}' for line in lines]

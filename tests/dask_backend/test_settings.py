@@ -78,6 +78,13 @@ def test_a_mistake_is_named_with_its_fix(surveyed, text, expected):
     assert expected in str(caught.value)
 
 
+def test_a_dask_that_does_not_import_is_named_with_its_error(user):
+    user.write("guard/dask_jobqueue.py", "raise RuntimeError('built for another Dask')")
+    user.write("site.yaml", f"dask: {{cluster: pbs, {SIZE}}}")
+    printed = user.hpcflow("site", "show", "site.yaml", "--ask", expect=1).stderr
+    assert printed == "error: Dask does not start in this Python: RuntimeError: built for another Dask\n"
+
+
 def test_a_task_goes_to_the_first_kind_of_worker_that_holds_it(surveyed):
     kinds = "kinds: {gpu: {gpus: 2, queue: gpu}, long: {walltime: 2d}}"
     site, scripts = surveyed(f"account: mine\ndask: {{cluster: pbs, {SIZE}, {kinds}}}")
