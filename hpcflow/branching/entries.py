@@ -22,9 +22,9 @@ from hpcflow.branching.workflows import is_workflow, not_a_workflow
 from hpcflow.graph.context import Context
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import Value
-from hpcflow.pytask.guard import guarded
 from hpcflow.pytask.importing import open_code
 from hpcflow.pytask.pickling import Unsendable, pack, unpack
+from hpcflow.pytask.run_task import run_isolated
 from hpcflow.util.errors import InputError, did_you_mean
 
 MAX_YIELDS = 1_000_000
@@ -38,7 +38,7 @@ def _entry(run: Callable[[Context, Call], None]) -> Callable[[Context], Outcome 
         spec = _decode_call(ctx.group.payload)
         running.current = ctx
         try:
-            return guarded(lambda: run(ctx, spec))
+            return run_isolated(lambda: run(ctx, spec))
         except InputError as error:
             problems = blame(error, spec.subject, ctx.group.origin)
             return Outcome("error", 1, "\n".join(map(str, problems)), then="fail")

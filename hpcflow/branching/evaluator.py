@@ -10,8 +10,7 @@ from hpcflow.branching.evaluation import Evaluation
 from hpcflow.branching.payloads import RESULTS
 from hpcflow.graph.context import Context
 from hpcflow.graph.values import Value
-from hpcflow.pytask.importing import open_code
-from hpcflow.pytask.launch_folder import working_in
+from hpcflow.pytask.importing import open_code, working_in
 from hpcflow.pytask.pickling import unpack
 
 

@@ -21,8 +21,7 @@ from hpcflow.graph.front_end import Conclusion, Request, RunProgress
 from hpcflow.graph.model import NULL, Group
 from hpcflow.graph.values import Value
 from hpcflow.pytask.fingerprints import fingerprint_plain
-from hpcflow.pytask.importing import import_script
-from hpcflow.pytask.launch_folder import working_in
+from hpcflow.pytask.importing import import_script, working_in
 from hpcflow.pytask.pickling import Unsendable, pack
 from hpcflow.util.errors import InputError, Problem
 

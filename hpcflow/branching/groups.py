@@ -13,7 +13,8 @@ from hpcflow.branching.terms import Template, Term, flatten
 from hpcflow.graph.model import Group, Need
 from hpcflow.graph.resources import Resources
 from hpcflow.instance.migration import FINGERPRINTED_ENTRIES
-from hpcflow.pytask.fingerprints import digest, fingerprint_plain
+from hpcflow.pytask.fingerprints import fingerprint_plain
+from hpcflow.util.digest import digest
 from hpcflow.util.errors import Problem
 
 BESIDE_THE_HEAD = Resources(local=True, retries=0)

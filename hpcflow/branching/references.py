@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 
 from hpcflow.branching.mistakes import Mistake, caller
 from hpcflow.branching.plain import Recipe
-from hpcflow.pytask.pickling import Pending
+from hpcflow.pytask.pickling import PendingOutput
 
 Step = tuple[Literal["attribute", "item", "call"], Any]
 
@@ -58,11 +58,11 @@ class Reference:
     def __deepcopy__(self, memo: object) -> Reference:
         return self
 
-    def _sent_as_(self) -> Pending | Recipe:
+    def _sent_as_(self) -> PendingOutput | Recipe:
         met = holes.get(None)
         if met is None:
             return Recipe(Reference, self._owner_, self._start_, self._steps_)
-        return Pending("", str(met.setdefault(id(self), (len(met), self))[0]))
+        return PendingOutput("", str(met.setdefault(id(self), (len(met), self))[0]))
 
     def __repr__(self) -> str:
         start = self._start_

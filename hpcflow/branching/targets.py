@@ -10,8 +10,7 @@ from typing import Any
 from hpcflow.branching.members import GENERATES
 from hpcflow.branching.mistakes import Invalid, Mistake, users
 from hpcflow.branching.nodes import Target
-from hpcflow.pytask.importing import active_code
-from hpcflow.pytask.launch_folder import working_in
+from hpcflow.pytask.importing import active_code, working_in
 from hpcflow.util.errors import InputError, did_you_mean
 
 TASKS = "tasks"

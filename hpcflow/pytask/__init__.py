@@ -1,11 +1,11 @@
 """The user's Python code and objects, for both Python front ends.
 
-sources      read the script and the modules beside it, and keep them in the instance
-importing    run that copy: `import_script` when a workflow is loaded, `open_code` in a worker
-values       objects, functions and classes to `Value` and back
-paths        paths into the instance, as they are packed
-promised     outputs that hold promises of other outputs
-visiting     unpacking in a process with code of its own, such as a notebook's
-fingerprints digests of objects and of code, equal in every process
-tracebacks   an exception as the user's own frames
+sources       reads the script and the modules beside it, and keeps a copy in the instance
+importing     runs that copy: `import_script` when a workflow is loaded, `open_code` in a worker
+run_task      calls user code in a worker, and turns its exceptions into outcomes
+pickling      objects, functions and classes to `Value` and back
+paths         paths into the instance, as they are pickled
+stored_names  the names by which pickles refer to hpcflow's own classes and functions
+fingerprints  digests of objects and of code, equal in every process
+definitions   finds the source that a function or class depends on
 """

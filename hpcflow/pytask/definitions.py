@@ -14,36 +14,37 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from hashlib import blake2b
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
-from hpcflow.pytask.importing import Code, active_code
-from hpcflow.pytask.main_guard import DEFINITIONS, is_main_guard
+from hpcflow.pytask.importing import DEFINITIONS, UserCode, active_code, is_main_guard
+from hpcflow.util.digest import digest
 
 if TYPE_CHECKING:
     from dis import Instruction
 
-_ALL = "*"
+_ALL = "*"  # as a name: everything in the module
 _Dotted = tuple[str, ...]
 
 
-class Reach(NamedTuple):
+class CodeDependencies(NamedTuple):
+    """The top-level statements that a definition depends on."""
+
     digest: str
-    names: frozenset[_Dotted]
+    names: frozenset[_Dotted]  # the dotted names that they use
 
 
-def reach(definition: object) -> Reach | None:
+def dependencies_of(definition: object) -> CodeDependencies | None:
     """What an importable function, class or module depends on. None if it is not the user's."""
     code = active_code()
     if not code:
         return None
-    places = (_place(each) for each in getattr(definition, "__mro__", [definition]))
-    own = frozenset(place for place in places if place[0] in code.sources.files)
-    return _reach(code, own) if own else None
+    locations = (_location(each) for each in getattr(definition, "__mro__", [definition]))
+    own = frozenset(location for location in locations if location[0] in code.sources.files)
+    return _dependencies(code, own) if own else None
 
 
-def imported_by(instructions: Iterable[Instruction]) -> str:
+def digest_of_imports(instructions: Iterable[Instruction]) -> str:
     """The digest of the user's modules that a function with no source imports as it runs."""
     code, names, module = active_code(), set(), ""
     for instruction in instructions:
@@ -52,10 +53,11 @@ def imported_by(instructions: Iterable[Instruction]) -> str:
         elif instruction.opname == "IMPORT_FROM":
             names.add(f"{module}.{instruction.argval}")
     paths = set(filter(None, map(code.sources.find_module, names))) if code else ()
-    return _reach(code, frozenset((path, _ALL) for path in paths)).digest if code and paths else ""
+    return _dependencies(code, frozenset((path, _ALL) for path in paths)).digest if code and paths else ""
 
 
-def _place(definition: object) -> tuple[str, str]:
+def _location(definition: object) -> tuple[str, str]:
+    """The file of a definition, and the top-level name that it has there."""
     whole = isinstance(definition, ModuleType)
     module = definition if whole else sys.modules.get(definition.__module__)
     file = getattr(module, "__file__", None) or ""
@@ -65,33 +67,36 @@ def _place(definition: object) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=4096)
-def _reach(code: Code, own: frozenset[tuple[str, str]]) -> Reach:
+def _dependencies(code: UserCode, own: frozenset[tuple[str, str]]) -> CodeDependencies:
+    """Follow names through the copied modules, starting at these files and top-level names."""
     wanted: list[tuple[str, _Dotted]] = [(path, (name,)) for path, name in own]
-    asked: set[tuple[str, _Dotted]] = set()
-    taken: dict[str, dict[int, _Statement]] = {}
+    seen: set[tuple[str, _Dotted]] = set()
+    included: dict[str, dict[int, _Statement]] = {}
     while wanted:
-        if (question := wanted.pop()) in asked:
+        if (item := wanted.pop()) in seen:
             continue
-        asked.add(question)
-        path, dotted = question
-        module = _module(code, path)
+        seen.add(item)
+        path, dotted = item
+        module = _index_of(code, path)
         wanted += module.follow(dotted)
         indexes = (
-            module.defining(dotted[0]) if path in taken else [*module.defining(dotted[0]), *module.effects]
+            module.defining(dotted[0]) if path in included else [*module.defining(dotted[0]), *module.effects]
         )
-        statements = taken.setdefault(path, {})
+        statements = included.setdefault(path, {})
         for index in set(indexes) - statements.keys():
             node = module.body[index]
             is_own = (path, getattr(node, "name", "")) in own
             statements[index] = statement = _statement(node, is_own)
             wanted += [(path, name) for name in statement.names]
-    texts = sorted("\n".join(found[index].text for index in sorted(found)) for found in taken.values())
-    names = (each.names for found in taken.values() for each in found.values())
-    return Reach(blake2b("\0".join(texts).encode(), digest_size=12).hexdigest(), frozenset().union(*names))
+    texts = sorted("\n".join(found[index].text for index in sorted(found)) for found in included.values())
+    names = (each.names for found in included.values() for each in found.values())
+    return CodeDependencies(digest("\0".join(texts).encode()), frozenset().union(*names))
 
 
 class _Statement(NamedTuple):
-    text: str
+    """A top-level statement."""
+
+    text: str  # its syntax tree, without layout, comments or docstrings
     names: set[_Dotted]
 
 
@@ -108,7 +113,7 @@ def _statement(top: ast.AST, without_resources: bool) -> _Statement:
             kept = [
                 item
                 for item in node
-                if not (isinstance(item, ast.AST) and (item in ignored or _is_text(item)))
+                if not (isinstance(item, ast.AST) and (item in ignored or _is_docstring(item)))
             ]
             words.append(str(len(kept)))
             stack += kept
@@ -134,11 +139,12 @@ def _resources(node: ast.AST) -> Iterator[ast.AST]:
         yield from (each for each in getattr(decorator, "keywords", ()) if each.arg == "resources")
 
 
-def _is_text(node: ast.AST) -> bool:
+def _is_docstring(node: ast.AST) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def _dotted(node: ast.AST) -> _Dotted:
+    """The parts of `a.b.c`. The first is "" if the chain starts at something other than a name."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
@@ -162,21 +168,24 @@ def _assigned(node: ast.AST) -> list[str]:
     return names if len(names) == len(flat) else []
 
 
-def _is_launch(node: ast.stmt) -> bool:
+def _starts_run(node: ast.stmt) -> bool:
+    """Whether a statement is a main guard or a call of Automation, neither of which a task runs."""
     if isinstance(node, ast.If):
         return not node.orelse and is_main_guard(node)
     return isinstance(node, ast.Expr) and "'Automation'" in ast.dump(node)
 
 
-class _Module:
-    def __init__(self, code: Code, path: str) -> None:
+class _ModuleIndex:
+    """The top-level statements of a copied module, by the names that they define and import."""
+
+    def __init__(self, code: UserCode, path: str) -> None:
         self.sources = code.sources
         self.path = path
         try:
-            self.body = [node for node in ast.parse(self.sources.files[path]).body if not _is_launch(node)]
+            self.body = [node for node in ast.parse(self.sources.files[path]).body if not _starts_run(node)]
         except (SyntaxError, ValueError):  # whatever imports it will say so
             self.body = []
-        self.effects: list[int] = []
+        self.effects: list[int] = []  # statements that define no name, and so may change anything
         self.defined: dict[str, list[int]] = defaultdict(list)
         self.imported: dict[str, list[_Dotted]] = defaultdict(list)
         # Adding a name to an import line should change nothing, so each name is a statement.
@@ -189,11 +198,12 @@ class _Module:
                     names = bound if each is node and _ALL not in bound else names
             for name in names:
                 self.defined[name].append(index)
-            if not names and not _is_text(node):
+            if not names and not _is_docstring(node):
                 self.effects.append(index)
         self._note_registrations()
 
     def _note_import(self, node: ast.Import | ast.ImportFrom) -> list[str]:
+        """Record what an import's names stand for, and return those names."""
         base: list[str] = []
         if isinstance(node, ast.ImportFrom):
             if node.level:
@@ -208,14 +218,17 @@ class _Module:
         return bound
 
     def _note_registrations(self) -> None:
-        """`@register` may put a function in any table that `register` names, and `@table.add` in `table`."""
+        """Count a decorated function as part of each table that its decorator may put it in.
+
+        For `@register` that is any table that `register` names, and for `@table.add` it is `table`.
+        """
         tables = {name for node in self.body for name in _assigned(node)}
         for index, node in enumerate(self.body):
             for decorator in getattr(node, "decorator_list", ()):
                 dotted = _dotted(getattr(decorator, "func", decorator))
-                makers = [self.body[at] for at in self.defined.get(dotted[0], ())] if dotted else []
-                own = [maker for maker in makers if not isinstance(maker, (ast.Import, ast.ImportFrom))]
-                names = {name[0] for maker in own for name in _statement(maker, False).names} & tables
+                decorators = [self.body[at] for at in self.defined.get(dotted[0], ())] if dotted else []
+                own = [each for each in decorators if not isinstance(each, (ast.Import, ast.ImportFrom))]
+                names = {name[0] for each in own for name in _statement(each, False).names} & tables
                 for name in names | ({dotted[0]} if own and len(dotted) > 1 else set()):
                     self.defined[name].append(index)
 
@@ -245,5 +258,5 @@ def _split_import(node: ast.stmt) -> list[ast.stmt]:
 
 
 @lru_cache(maxsize=8192)
-def _module(code: Code, path: str) -> _Module:
-    return _Module(code, path)
+def _index_of(code: UserCode, path: str) -> _ModuleIndex:
+    return _ModuleIndex(code, path)

@@ -14,10 +14,10 @@ from pickle import PickleBuffer
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from hpcflow.pytask.buffers import LARGE, store_buffer
 from hpcflow.pytask.importing import active_code, is_importable
-from hpcflow.pytask.paths import is_path, place_of
-from hpcflow.pytask.pickling import ATOMS
+from hpcflow.pytask.paths import is_path, path_in_instance
+from hpcflow.pytask.pickling import ATOMS, LARGE_BUFFER, store_buffer
+from hpcflow.util.digest import digest
 
 _NO_SHARING = 2  # the last version of marshal that ignores the identity of objects
 # What Python adds to a class, or what does not change a task's result.
@@ -27,28 +27,23 @@ _INCIDENTAL = frozenset(
 )
 
 
-def digest(data: bytes) -> str:
-    return blake2b(data, digest_size=12).hexdigest()
-
-
 def fingerprint_plain(obj: Any) -> str:
     """A quick digest of atoms in lists, tuples and dicts, whose order counts."""
-    return blake2b(marshal.dumps(obj, _NO_SHARING), digest_size=12).hexdigest()
+    return digest(marshal.dumps(obj, _NO_SHARING))
 
 
 def fingerprint(obj: object, root: str = "") -> str:
     """The digest of anything that can be packed, functions and classes included.
 
     A function or class stands for its own source and all of the user's code that it names: see
-    `definitions`. Remember the result where one is used many times. Given the instance, large arrays
+    `definitions`. That is slow, so callers cache it. Given the instance, large arrays
     are stored in it on the way, so that they are hashed only once.
     """
-    walk = _Walk(root)
     # Pickle walks in C, and may reach deeper than Python's limit lets us.
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit * 4)
     try:
-        return digest(walk.visit(obj))
+        return digest(_Hasher(root).visit(obj))
     finally:
         sys.setrecursionlimit(limit)
 
@@ -58,14 +53,16 @@ def attribute_uses(definition: object, attribute: str) -> set[tuple[str, ...]]:
 
     Code whose source is not known counts as using all of it.
     """
-    from hpcflow.pytask.definitions import reach
+    from hpcflow.pytask.definitions import dependencies_of
 
-    found = reach(definition) if is_importable(definition) else None
+    found = dependencies_of(definition) if is_importable(definition) else None
     chains = found.names if found else [(attribute,)]
     return {chain[chain.index(attribute) + 1 :] for chain in chains if attribute in chain}
 
 
-class _Walk:
+class _Hasher:
+    """Hashes an object by its class's name and the hashes of its parts."""
+
     def __init__(self, root: str) -> None:
         self.root = root
         self.seen: dict[int, tuple[bytes, object]] = {}  # holding the object keeps its id from reuse
@@ -86,6 +83,7 @@ class _Walk:
         return result
 
     def parts(self, obj: Any, kind: type) -> Iterable[bytes]:
+        """The hashes of an object's parts. Those of dicts and sets are sorted."""
         if kind is list or kind is tuple:
             if ATOMS.issuperset(map(type, obj)):
                 return [marshal.dumps(obj, _NO_SHARING)]
@@ -100,11 +98,12 @@ class _Walk:
         return [self.visit(part) for part in self.contents(obj, kind)]
 
     def buffer(self, view: memoryview) -> bytes:
-        if self.root and len(view) >= LARGE:
+        if self.root and len(view) >= LARGE_BUFFER:
             return store_buffer(self.root, view).encode()
         return blake2b(view).digest()
 
     def contents(self, obj: Any, kind: type) -> Iterable[object]:
+        """What stands for an object that is not a built-in container: mostly what pickle would store."""
         if kind is FunctionType or issubclass(kind, type):
             return _named(obj) if is_importable(obj) else _unnamed(obj)
         if kind is CodeType:
@@ -115,8 +114,8 @@ class _Walk:
             return [obj.__func__]
         if kind is property:
             return obj.fget, obj.fset
-        if is_path(kind) and (place := place_of(obj, self.root)):
-            return kind, place
+        if is_path(kind) and (relative := path_in_instance(obj, self.root)):
+            return kind, relative
         if issubclass(kind, (set, frozenset)):
             return kind, set(obj), getattr(obj, "__dict__", None)
         try:
@@ -132,25 +131,26 @@ class _Walk:
 
 
 def _named(obj: Any) -> Iterable[object]:
+    """What stands for a definition that is sent by name: that name and, if it is the user's, its source."""
     module = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
     name = module, getattr(obj, "__qualname__", "")
     code = active_code()
     if not code or getattr(sys.modules.get(module), "__file__", None) is None:
         return name
-    from hpcflow.pytask.definitions import reach
+    from hpcflow.pytask.definitions import dependencies_of
 
-    found = reach(obj)
+    found = dependencies_of(obj)
     return *name, found and found.digest
 
 
 def _unnamed(obj: Any) -> Iterable[object]:
-    """What is sent whole has no source to go by."""
+    """What stands for a definition that is sent whole, and so has no source: its members or bytecode."""
     if isinstance(obj, type):
         members = {name: member for name, member in vars(obj).items() if name not in _INCIDENTAL}
         return obj.__name__, obj.__bases__, members
     import dis
 
-    from hpcflow.pytask.definitions import imported_by
+    from hpcflow.pytask.definitions import digest_of_imports
 
     codes = [obj.__code__]
     for code in codes:
@@ -159,4 +159,4 @@ def _unnamed(obj: Any) -> Iterable[object]:
     names = (each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     used = {name: obj.__globals__[name] for name in names if name in obj.__globals__}
     cells = [cell.cell_contents for cell in obj.__closure__ or () if cell != CellType()]
-    return obj.__code__, obj.__defaults__, obj.__kwdefaults__, used, cells, imported_by(instructions)
+    return obj.__code__, obj.__defaults__, obj.__kwdefaults__, used, cells, digest_of_imports(instructions)

@@ -1,4 +1,4 @@
-"""Imports from the copy of the user's code.
+"""Importing from the instance's copy of the user's code, and showing its tracebacks.
 
 Modules keep the user's own paths, so `__file__`, data files beside them and tracebacks are as they
 would be without the copy. Only the text comes from it.
@@ -16,10 +16,12 @@ from functools import cached_property
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
-from hpcflow.pytask.main_guard import defined_in, only_main_guards, without_main_guards
 from hpcflow.pytask.sources import Sources, saved_sources
 from hpcflow.util.errors import HpcflowError, InputError, Problem
 
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_OWN_FRAMES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen importlib")
+# A top-level line that seeds a random number generator, or makes an unseeded one.
 _SEEDING = rb"(?m)^\w.*(?:seed\(|(?:default_rng|Random|RandomState)\(\))"
 
 
@@ -28,20 +30,22 @@ class EndOfScript(BaseException):
 
 
 class _CopyLoader(SourceFileLoader):
+    """Compiles a module from the copied text, never from the user's file or its cached bytecode."""
+
     source: bytes
 
     def get_code(self, fullname: str | None) -> CodeType:
         return compile(self.source, self.path, "exec", dont_inherit=True)
 
 
-class Code:
+class UserCode:
     """The user's code in this process. It is also the finder that serves the copy to `import`."""
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.script: ModuleType | None = None
         self.importing = False  # the script's top level is running
-        self.launched: object = None  # what it would have run, had it not been stopped by EndOfScript
+        self.launched: object = None  # the root step that it gave to Automation before EndOfScript
         self.root = ""  # the instance that a worker has opened it for
         self.directory = ""  # the launch directory, or the instance if this host has none
 
@@ -64,64 +68,64 @@ class Code:
         return spec
 
     def run_script(self) -> ModuleType:
-        """It becomes `__main__`, as pickle and multiprocessing expect, but its own test of that fails."""
+        """Run the script without its main guard. It becomes `__main__`, as pickle expects."""
         module = sys.modules["__main__"] = ModuleType("__main__")
         module.__file__, module.__package__ = self.sources.script, self.sources.package or None
-        self._run(without_main_guards, module)
+        self._run(_without_main_guards, module)
         self.script = module
         return module
 
     def run_guard(self) -> None:
         """Run what the imported script has under `if __name__ == "__main__":`."""
         assert self.script
-        self._run(only_main_guards, self.script)
+        self._run(_only_main_guards, self.script)
 
-    def _run(self, cut: Callable[[ast.Module], ast.Module], module: ModuleType) -> None:
+    def _run(self, select: Callable[[ast.Module], ast.Module], module: ModuleType) -> None:
         path = self.sources.script
         with self.loading(path), contextlib.suppress(EndOfScript):
             tree = ast.parse(self.sources.files[path], path)
-            exec(compile(cut(tree), path, "exec", dont_inherit=True), vars(module))
+            exec(compile(select(tree), path, "exec", dont_inherit=True), vars(module))
 
     @contextlib.contextmanager
     def loading(self, what: str) -> Iterator[None]:
-        """Surrounds what runs the top level of the user's files. A mistake in them raises InputError."""
+        """A context for running the top level of the user's files. An exception becomes InputError."""
         self.importing = True
         try:
             yield
         except HpcflowError:
             raise
         except (Exception, SystemExit, EndOfScript) as error:
-            from hpcflow.pytask.tracebacks import user_traceback
-
             raise InputError(Problem(f"cannot be imported.\n{user_traceback(error)}", where=what)) from None
         finally:
             self.importing = False
 
     @cached_property
-    def guarded(self) -> set[str]:
+    def guarded_names(self) -> set[str]:
         """The functions and classes under `if __name__ == "__main__":`, which a worker does not run."""
-        return defined_in(only_main_guards(ast.parse(self.sources.files[self.sources.script])))
+        return _defined_in(_only_main_guards(ast.parse(self.sources.files[self.sources.script])))
 
     @cached_property
     def _last_names(self) -> set[str]:
+        """The last part of each copied module's name, so that most imports are passed over quickly."""
         stems = (path.removesuffix(".py").removesuffix("/__init__") for path in self.sources.files)
         return set(map(os.path.basename, stems))
 
 
-_active: Code | None = None
+_active: UserCode | None = None
 
 
-def active_code() -> Code | None:
+def active_code() -> UserCode | None:
+    """The user's code that this process imports from, if any."""
     return _active
 
 
-def activate(sources: Sources, script: ModuleType | None = None) -> Code:
+def activate(sources: Sources, script: ModuleType | None = None) -> UserCode:
     """Serve later imports from `sources`. `script` is the module, if Python has run it already."""
     global _active
     if _active:
         sys.meta_path.remove(_active)
         _forget(_active.sources)
-    _active = Code(sources)
+    _active = UserCode(sources)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _active)
     sys.path[:0] = [path for path in sources.paths if path not in sys.path]
     if sources.folder not in sys.path[:1]:
@@ -139,8 +143,8 @@ def import_script(sources: Sources) -> ModuleType:
     return activate(sources).run_script()
 
 
-def open_code(root: str) -> Code:
-    """Make an instance's code importable in a worker. Call it before unpacking; it is free after once.
+def open_code(root: str) -> UserCode:
+    """Make an instance's code importable in a worker. Call it before unpacking; later calls are free.
 
     The first call changes into the launch directory, where the script's top level expects to run.
     """
@@ -167,12 +171,12 @@ def open_code(root: str) -> Code:
 
 
 @contextlib.contextmanager
-def activated(sources: Sources) -> Iterator[Code]:
+def activated(sources: Sources) -> Iterator[UserCode]:
     """As `activate`, for a while. Afterwards, imports are as they were."""
     global _active
     own, modules, path, finders = _active, dict(sys.modules), sys.path[:], sys.meta_path[:]
     for name, module in modules.items():
-        if sources.find_module(name) not in ("", _file_of(module)):  # its namesake from another project
+        if sources.find_module(name) not in ("", _file_of(module)):  # the same name, from another project
             del sys.modules[name]
     try:
         yield activate(sources)
@@ -183,6 +187,7 @@ def activated(sources: Sources) -> Iterator[Code]:
 
 
 def _forget(sources: Sources) -> None:
+    """Drop the copied modules from `sys.modules`."""
     for name, module in list(sys.modules.items()):
         if name != "__main__" and _file_of(module) in sources.files:
             del sys.modules[name]
@@ -198,9 +203,80 @@ def is_importable(definition: object) -> bool:
     parts = getattr(definition, "__qualname__", "").split(".")
     found: object = sys.modules.get(module_name)
     if module_name == "__main__" and not (
-        _active and _active.sources.script and parts[0] not in _active.guarded
+        _active and _active.sources.script and parts[0] not in _active.guarded_names
     ):
         return False
     for part in parts:
         found = getattr(found, part, None)
     return found is definition
+
+
+@contextlib.contextmanager
+def working_in(folder: str) -> Iterator[None]:
+    """Change into a folder for a while, if it exists on this host.
+
+    Code that describes a workflow runs in the launch directory, to see the same files in every process.
+    """
+    before = "/"
+    with contextlib.suppress(OSError):
+        before = os.getcwd()
+    try:
+        with contextlib.suppress(OSError):
+            os.chdir(folder)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.chdir(before)
+
+
+def user_traceback(error: BaseException) -> str:
+    """Python's own report without hpcflow's frames. Lines are shown as they were at the launch."""
+    import linecache
+    import traceback
+    from importlib.util import decode_source
+
+    report = traceback.TracebackException.from_exception(error, lookup_lines=False)
+    code = active_code()
+    files = code.sources.texts if code else {}
+    reports = [report]
+    for each in reports:
+        each.stack[:] = [frame for frame in each.stack if not frame.filename.startswith(_OWN_FRAMES)]
+        for path in {frame.filename for frame in each.stack} & files.keys():
+            lines = decode_source(files[path]).split("\n")
+            linecache.cache[path] = (len(files[path]), None, [f"{line}\n" for line in lines], path)
+        reports += filter(
+            None, [each.__cause__, each.__context__, *(getattr(each, "exceptions", None) or ())]
+        )
+    return "".join(report.format()).rstrip()
+
+
+# A script's main guard: `if __name__ == "__main__":`
+
+
+def _compared_names(tree: ast.AST) -> list[ast.Name]:
+    """Each `__name__` that is one side of a comparison."""
+    tests = (node for node in ast.walk(tree) if isinstance(node, ast.Compare))
+    sides = (side for test in tests for side in (test.left, *test.comparators))
+    return [side for side in sides if isinstance(side, ast.Name) and side.id == "__name__"]
+
+
+def is_main_guard(node: ast.If) -> bool:
+    return bool(_compared_names(node.test)) and "Not" not in ast.dump(node.test)
+
+
+def _without_main_guards(script: ast.Module) -> ast.Module:
+    """The script, with every comparison of `__name__` made with `__file__` instead."""
+    for name in _compared_names(script):
+        name.id = "__file__"
+    return script
+
+
+def _only_main_guards(script: ast.Module) -> ast.Module:
+    return ast.Module([node for node in script.body if isinstance(node, ast.If) and is_main_guard(node)], [])
+
+
+def _defined_in(tree: ast.AST) -> set[str]:
+    """The names of the outermost functions and classes in a tree."""
+    if isinstance(tree, DEFINITIONS):
+        return {tree.name}
+    return {name for node in ast.iter_child_nodes(tree) for name in _defined_in(node)}

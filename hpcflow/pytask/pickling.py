@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import marshal
+import mmap
 import os
 import pickle
 import pickletools
@@ -23,9 +24,8 @@ from msgspec import Raw, json
 from hpcflow.graph.model import NULL
 from hpcflow.graph.values import INLINE_LIMIT, Key, Value
 from hpcflow.instance.blobs import blob_path, store_blob
-from hpcflow.pytask.buffers import LARGE, load_buffer, store_buffer
 from hpcflow.pytask.importing import is_importable
-from hpcflow.pytask.paths import Maker, is_path, reduce_path, unpacked_in
+from hpcflow.pytask.paths import Producer, is_path, reduce_path, unpacking_root
 from hpcflow.util.errors import HpcflowError
 from hpcflow.util.units import MIB
 
@@ -35,7 +35,7 @@ _MOST_LISTED = 4 * MIB
 _LISTS_BUFFERS = b"B"  # a pickle never starts with this
 
 
-class Pending(NamedTuple):
+class PendingOutput(NamedTuple):
     """Stands, at any depth of a packed object, for an output that may not exist yet.
 
     A front end's own promise can have a method `_sent_as_()`, which returns a Pending or any other
@@ -50,7 +50,7 @@ class Unsendable(TypeError):
     """The object cannot be pickled."""
 
 
-def same(obj: object) -> object:
+def identity(obj: object) -> object:
     return obj
 
 
@@ -74,20 +74,20 @@ class _Packing:
 
     needs: dict[Key, None]
     root = ""
-    maker: Maker | None = None
+    producer: Producer | None = None
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)  # isinstance() would make a promise wait
-        if kind is Pending:
+        if kind is PendingOutput:
             self.needs[obj.group, obj.output] = None
-            return Pending, tuple(obj)
+            return PendingOutput, tuple(obj)
         if kind is FunctionType or issubclass(kind, type):
             return NotImplemented if is_importable(obj) else self.whole(obj)
         if kind is CodeType:
             return reduce_code(obj)
         if hasattr(kind, "_sent_as_"):
-            return same, (obj._sent_as_(),)
-        return reduce_path(obj, self.root, self.maker) if is_path(kind) else NotImplemented
+            return identity, (obj._sent_as_(),)
+        return reduce_path(obj, self.root, self.producer) if is_path(kind) else NotImplemented
 
     def whole(self, definition: object) -> Any:
         raise pickle.PicklingError
@@ -106,23 +106,23 @@ def _cloud_pickler() -> type[_Pickler]:
 
 
 def _dump(
-    root: str, obj: object, maker: Maker | None, pickler_class: type[_Pickler]
+    root: str, obj: object, producer: Producer | None, pickler_class: type[_Pickler]
 ) -> tuple[memoryview, list[str], tuple[Key, ...]]:
     buffers: list[str] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if len(view := buffer.raw()) >= LARGE:
+        if len(view := buffer.raw()) >= LARGE_BUFFER:
             buffers.append(store_buffer(root, view))
-        return len(view) < LARGE
+        return len(view) < LARGE_BUFFER
 
     file = io.BytesIO()
     pickler = pickler_class(file, 5, buffer_callback=stays_inside)
-    pickler.needs, pickler.root, pickler.maker = {}, root, maker
+    pickler.needs, pickler.root, pickler.producer = {}, root, producer
     pickler.dump(obj)
     return file.getbuffer(), buffers, tuple(pickler.needs)
 
 
-def pack(root: str, obj: object, listed: bool = False, maker: Maker | None = None) -> Value:
+def pack(root: str, obj: object, listed: bool = False, producer: Producer | None = None) -> Value:
     """A copy of `obj`, with large parts in the instance's blobs. Raises Unsendable.
 
     `Value.needs` has the key of each Pending in it. `listed` fills in `Value.json`. `maker` is the task
@@ -132,9 +132,9 @@ def pack(root: str, obj: object, listed: bool = False, maker: Maker | None = Non
         return Value(data, "", as_json(obj) if listed else NULL)
     try:
         try:
-            stream, buffers, needs = _dump(root, obj, maker, _Pickler)
+            stream, buffers, needs = _dump(root, obj, producer, _Pickler)
         except (pickle.PicklingError, TypeError, AttributeError):
-            stream, buffers, needs = _dump(root, obj, maker, _cloud_pickler())
+            stream, buffers, needs = _dump(root, obj, producer, _cloud_pickler())
     except OSError:
         raise
     except Exception as error:
@@ -157,7 +157,7 @@ def pack(root: str, obj: object, listed: bool = False, maker: Maker | None = Non
 def _plain(obj: object) -> object:
     if hasattr(type(obj), "_sent_as_"):
         sent = obj._sent_as_()  # type: ignore[attr-defined]
-        return {PROMISED: sent} if type(sent) is Pending else sent
+        return {PROMISED: sent} if type(sent) is PendingOutput else sent
     if hasattr(obj, "tolist"):
         return obj.tolist()
     if hasattr(obj, "__fspath__"):
@@ -197,14 +197,14 @@ class _Unpickler(pickle.Unpickler):
     resolve: Callable[[Key], object]
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == "Pending" and module == __name__:
+        if name == "PendingOutput" and module == __name__:
             return lambda *key: self.resolve(key)
         return super().find_class(module, name)
 
 
 def unpack(root: str, value: Value, resolve: Callable[[Key], object] | None = None) -> Any:
     """A new copy of the object, with `resolve(key)` in place of each Pending. Call `open_code` first."""
-    unpacked_in.set(root)
+    unpacking_root.set(root)
     data = value.data
     if not (value.blob or value.needs or data[:1] == _LISTS_BUFFERS):
         return pickle.loads(data)
@@ -241,3 +241,40 @@ def paths_in(root: str, value: Value) -> list[str]:
                     texts.append(parts)
                     parts = ""
     return texts
+
+
+LARGE_BUFFER = MIB
+_MAPPED = 32 * MIB  # each mapping holds a file descriptor, so only the largest get one
+_recent: dict[tuple[str, int, bytes], str] = {}
+
+
+def store_buffer(root: str, view: memoryview) -> str:
+    """The blob of these bytes. Passing an array again costs a comparison, which is cheaper than a hash."""
+    key = root, len(view), view[:: len(view) // 64 + 1].tobytes()
+    name = _recent.get(key)
+    if name is None or not _holds(blob_path(root, name), view):
+        if len(_recent) > 1000:
+            _recent.clear()
+        name = _recent[key] = store_blob(root, [view])
+    return name
+
+
+def _holds(path: str, view: memoryview) -> bool:
+    with open(path, "rb", buffering=0) as file:
+        block, at = bytearray(MIB // 4), 0
+        while count := file.readinto(block):
+            if not block.startswith(view[at : at + count]):
+                return False
+            at += count
+    return at == len(view)
+
+
+def load_buffer(root: str, name: str) -> mmap.mmap | bytearray:
+    """A private, writable copy. The largest share their pages between readers until they are changed."""
+    with open(blob_path(root, name), "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size >= _MAPPED:
+            return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
+        block = bytearray(size)
+        file.readinto(block)
+        return block

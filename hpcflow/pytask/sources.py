@@ -35,6 +35,7 @@ class Sources(Struct):
 
     @property
     def texts(self) -> dict[str, bytes]:
+        """All the source text, by the file name that tracebacks show."""
         return self.cells | self.files
 
     def include(self, modules: Iterable[str] = ()) -> None:
@@ -43,7 +44,7 @@ class Sources(Struct):
         inside = (path for path in searched if path.startswith(f"{self.folder}/"))
         own = (path for path in inside if not path.startswith(sys.prefix) and "-packages" not in path)
         self.roots = list(dict.fromkeys([self.folder, *own]))
-        unread = [(root, name) for root in self.roots for name in _listing(root) if name != "hpcflow"]
+        candidates = [(root, name) for root in self.roots for name in _listing(root) if name != "hpcflow"]
         words, imported = set(modules), set(modules)
         scanned = 0
         while True:
@@ -53,13 +54,14 @@ class Sources(Struct):
                 for line in re.findall(r"(?m)^[ \t]*(?:from|import) +([\w., ]+)", text):
                     imported.update(re.findall(r"\w+", line))
             scanned = len(self.cells) + len(self.files)
-            for root, name in unread:
+            for root, name in candidates:
                 if name.removesuffix(".py") in words:
                     self._add(f"{root}/{name}", imported)
             if len(self.cells) + len(self.files) == scanned:
                 return
 
     def _add(self, path: str, imported: set[str]) -> None:
+        """Read a module, or all the modules of a package."""
         name = os.path.basename(path)
         if name.endswith(".py"):
             if path not in self.files and os.access(path, os.R_OK) and os.path.isfile(path):
@@ -79,7 +81,7 @@ class Sources(Struct):
             raise InputError(Problem(cause, fix, self.folder))
 
     def find_module(self, name: str) -> str:
-        """The path of a copied module, by its dotted name, or else nothing."""
+        """The path of a copied module, by its dotted name, or "" if it was not copied."""
         stems = (f"{root}/{name.replace('.', '/')}" for root in self.roots)
         paths = (stem + end for stem in stems for end in ("/__init__.py", ".py"))
         return next((path for path in paths if path in self.files), "")
@@ -109,7 +111,7 @@ def read_sources(
 
 
 def _package_of(script: str, text: bytes) -> str:
-    """The package of a script that is meant for `python -m`."""
+    """The package of a script that is meant for `python -m`, or else ""."""
     folder, name = os.path.split(os.path.dirname(script))
     parts = [name]
     while os.path.exists(f"{folder}/__init__.py"):

@@ -17,8 +17,8 @@ from hpcflow.instance.blobs import blob_path, store_blob
 from hpcflow.instance.files import stamp_of
 from hpcflow.pytask.fingerprints import fingerprint, fingerprint_plain
 from hpcflow.pytask.importing import is_importable
-from hpcflow.pytask.paths import within
-from hpcflow.pytask.pickling import Pending, Unsendable, as_json, pack, unpack
+from hpcflow.pytask.paths import relative_to_instance
+from hpcflow.pytask.pickling import PendingOutput, Unsendable, as_json, pack, unpack
 from hpcflow.steps.config import config_digest
 from hpcflow.steps.fields import Field, fields_of
 from hpcflow.steps.naming import folder_of
@@ -93,7 +93,7 @@ class Template:
         for attribute, field in self.inputs.items():
             mark = value = given[attribute]
             kind = type(value)
-            if kind in PROMISES and type(value._sent_as_()) is Pending:
+            if kind in PROMISES and type(value._sent_as_()) is PendingOutput:
                 mark = value = value._key_
                 keys.append(value)
             elif field.prepares or not (
@@ -159,7 +159,7 @@ def needs_of(keys: Iterable[Key], products: Container[Key]) -> tuple[Need, ...]:
 
 
 def _input_files(root: str, paths: Iterable[str]) -> dict[str, Any]:
-    places = [within(root, path) for path in dict.fromkeys(paths)]
+    places = [relative_to_instance(root, path) for path in dict.fromkeys(paths)]
     return {"files": tuple(map(os.fsencode, places)), "stamp": stamp_of(places, root)}
 
 

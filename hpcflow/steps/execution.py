@@ -11,11 +11,11 @@ from hpcflow.graph.context import Context
 from hpcflow.graph.model import Group
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import Delivered, Key, Missing, Value
-from hpcflow.pytask.guard import guarded
 from hpcflow.pytask.importing import open_code
-from hpcflow.pytask.paths import noting_made_files
+from hpcflow.pytask.paths import recording_output_files
 from hpcflow.pytask.pickling import unpack
 from hpcflow.pytask.promised import closure, unpack_whole
+from hpcflow.pytask.run_task import run_isolated
 from hpcflow.steps.naming import Names
 from hpcflow.util.errors import HpcflowError
 
@@ -136,12 +136,12 @@ class Execution:
 
     def load_input(self, given: Key | Value) -> Any:
         """As `load`, once this host sees the files in it whole. Any that have gone are made again."""
-        with noting_made_files() as made:
+        with recording_output_files() as made:
             value = self.load(given) if isinstance(given, Value) else self.fetch(given)
         if gone := [file for file in made if not self.ctx.await_file(file.path, file.size)]:
-            makers = tuple(dict.fromkeys(file.task for file in gone))
+            producers = tuple(dict.fromkeys(file.task for file in gone))
             raise Unsuccessful(
-                Outcome("input", error=f"{gone[0].path} has gone, or is cut short.", lacking=makers)
+                Outcome("input", error=f"{gone[0].path} has gone, or is cut short.", lacking=producers)
             )
         return value
 
@@ -179,7 +179,7 @@ def perform(ctx: Context, work: Callable[[Execution], Outcome | None]) -> Outcom
     os.chdir(open_code(ctx.root).directory)
     execution = _current = Execution(ctx)
     try:
-        return guarded(lambda: work(execution))
+        return run_isolated(lambda: work(execution))
     except Unsuccessful as error:
         return error.outcome
     finally:

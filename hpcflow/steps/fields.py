@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
 
-from hpcflow.pytask.paths import Maker
+from hpcflow.pytask.paths import Producer
 from hpcflow.pytask.pickling import Unsendable, pack, unpack
 from hpcflow.steps.promise import promise_of
 from hpcflow.steps.types import (
@@ -47,9 +47,9 @@ class Field:
     def sendable(self, value: object) -> object:
         return prepared(self.type, value) if self.prepares else value
 
-    def pack(self, root: str, step: str, value: object, maker: Maker | None = None) -> Value:
+    def pack(self, root: str, step: str, value: object, producer: Producer | None = None) -> Value:
         try:
-            return pack(root, self.sendable(value), maker is not None, maker)
+            return pack(root, self.sendable(value), producer is not None, producer)
         except Unsendable as error:
             raise TypeError(f"The {self.label(step)} cannot be sent: {error}.") from None
 
@@ -130,8 +130,8 @@ class Output(Field, Generic[T]):
             return
         if type(value) is not self.type:
             self.check(name, value)
-        maker = Maker(name, execution.ctx.folder)
-        execution.set_output(self.attribute, self.pack(execution.root, name, value, maker))
+        producer = Producer(name, execution.ctx.folder)
+        execution.set_output(self.attribute, self.pack(execution.root, name, value, producer))
 
 
 class Fields(NamedTuple):

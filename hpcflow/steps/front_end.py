@@ -14,7 +14,7 @@ from hpcflow.graph.model import NULL, Group
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Value
 from hpcflow.instance.layout import Layout
-from hpcflow.pytask.launch_folder import working_in
+from hpcflow.pytask.importing import working_in
 from hpcflow.steps.bundle import BUNDLED
 from hpcflow.steps.calls import STEP_ENTRY, Template, decode_call
 from hpcflow.steps.config import config_files, dotted_settings, override, read_config, save_config

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hpcflow.graph.front_end import Request
-from hpcflow.pytask.importing import Code, EndOfScript, activate, active_code
+from hpcflow.pytask.importing import EndOfScript, UserCode, activate, active_code
 from hpcflow.pytask.sources import read_sources
 from hpcflow.steps.bundle import Bundle, bundle_up, saved_bundle
 from hpcflow.steps.step import Step
@@ -44,7 +44,7 @@ def bundle_for(request: Request) -> Bundle:
     return _received.after(saved_bundle(request.updated)) if request.updated else _received
 
 
-def find_root(request: Request, bundle: Bundle) -> tuple[type[Step], Code]:
+def find_root(request: Request, bundle: Bundle) -> tuple[type[Step], UserCode]:
     if not request.source:
         code = activate(bundle.sources(request.cwd))
         with code.loading("the root step"):

@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any
 
 from hpcflow.graph.values import Key
-from hpcflow.pytask.pickling import ATOMS, Pending
+from hpcflow.pytask.pickling import ATOMS, PendingOutput
 from hpcflow.steps.execution import current
 
 _UNFETCHED = object()
@@ -26,7 +26,7 @@ class Promise:
     def _sent_as_(self) -> object:
         value = self._value_
         if value is _UNFETCHED or type(value) in ATOMS or isinstance(value, (os.PathLike, Enum)):
-            return Pending(*self._key_)
+            return PendingOutput(*self._key_)
         return value  # it may have been changed through the promise
 
     @property  # type: ignore[misc]

@@ -12,7 +12,7 @@ from hpcflow.graph.outcomes import Outcome
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
 from hpcflow.pytask.fingerprints import fingerprint_plain
-from hpcflow.pytask.paths import within
+from hpcflow.pytask.paths import relative_to_instance
 from hpcflow.steps.calls import chore_of, create_chore
 from hpcflow.steps.execution import Execution, current, perform
 from hpcflow.steps.file import File
@@ -55,7 +55,7 @@ def _copy_all(execution: Execution) -> None:
             raise HpcflowError(f"cannot publish {source} as {target}, which is not inside {folder}.")
         if os.path.commonpath([source, target]) == source and source != target:
             raise HpcflowError(f"cannot publish the folder {source} into itself.")
-        _claim(execution.root, within(execution.root, source), target)
+        _claim(execution.root, relative_to_instance(execution.root, source), target)
     for source, target in pairs:
         if os.path.isdir(source):
             _copy_folder(source, target)

@@ -8,11 +8,15 @@ from collections.abc import Callable
 
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.instance.files import DISK_FULL
+from hpcflow.pytask.importing import user_traceback
 from hpcflow.util.errors import HpcflowError
 
 
-def guarded(work: Callable[[], Outcome | None]) -> Outcome | None:
-    """Turn an exception into an outcome, and undo changes to the environment and the streams."""
+def run_isolated(work: Callable[[], Outcome | None]) -> Outcome | None:
+    """Call `work`, and undo its changes to the environment and the standard streams.
+
+    An exception of the user's becomes an outcome with their traceback. An HpcflowError is passed on.
+    """
     streams = sys.stdin, sys.stdout, sys.stderr
     variables = os.environ._data  # type: ignore[attr-defined]  # a public copy costs more than a task
     before = variables.copy()
@@ -21,8 +25,6 @@ def guarded(work: Callable[[], Outcome | None]) -> Outcome | None:
     except HpcflowError:
         raise
     except (Exception, SystemExit) as error:
-        from hpcflow.pytask.tracebacks import user_traceback
-
         if isinstance(error, OSError) and error.errno in DISK_FULL:
             return Outcome("disk", 1, user_traceback(error))
         return Outcome("memory" if isinstance(error, MemoryError) else "error", 1, user_traceback(error))

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcflow.pytask.fingerprints import fingerprint
-from hpcflow.pytask.pickling import Pending, Unsendable, pack, unpack
+from hpcflow.pytask.pickling import PendingOutput, Unsendable, pack, unpack
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 OBJECTS = st.recursive(
@@ -79,7 +79,7 @@ print(fingerprint([Tagged(words), dict.fromkeys(words), code]))
 @pytest.mark.parametrize("size", [10, 10_000, 200_000, 5_000_000])
 def test_arrays_of_every_size(tmp_path, size):
     root, array = str(tmp_path), np.arange(size)
-    value = pack(root, {"whole": array, "strided": array[::50], "later": Pending("g", "y")})
+    value = pack(root, {"whole": array, "strided": array[::50], "later": PendingOutput("g", "y")})
     assert len(value.data) <= 16_384
     assert value.needs == (("g", "y"),)
     first, second = (unpack(root, value, ".".join) for _ in range(2))

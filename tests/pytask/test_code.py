@@ -4,7 +4,7 @@ import pytest
 
 from hpcflow.pytask import importing, sources
 from hpcflow.pytask.fingerprints import fingerprint
-from hpcflow.pytask.tracebacks import user_traceback
+from hpcflow.pytask.importing import user_traceback
 from hpcflow.util.errors import InputError
 
 FILES = {
