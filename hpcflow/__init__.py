@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from hpcflow.steps.fields import Input as Input
     from hpcflow.steps.fields import Output as Output
     from hpcflow.steps.file import File as File
-    from hpcflow.steps.gathering import gather as gather
+    from hpcflow.steps.file import publish as publish
     from hpcflow.steps.package import Package as Package
-    from hpcflow.steps.publishing import publish as publish
     from hpcflow.steps.step import Step as Step
     from hpcflow.steps.types import Type as Type
     from hpcflow.steps.waiting import as_completed as as_completed
+    from hpcflow.steps.waiting import gather as gather
     from hpcflow.steps.waiting import wait as wait
     from hpcflow.util.errors import InputError as InputError
 else:
@@ -46,8 +46,8 @@ else:
         "StepFailed": "hpcflow.steps.execution",
         "Type": "hpcflow.steps.types",
         "as_completed": "hpcflow.steps.waiting",
-        "gather": "hpcflow.steps.gathering",
-        "publish": "hpcflow.steps.publishing",
+        "gather": "hpcflow.steps.waiting",
+        "publish": "hpcflow.steps.file",
         "wait": "hpcflow.steps.waiting",
     }
     __all__ = list(_HOMES)

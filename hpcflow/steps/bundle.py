@@ -20,11 +20,11 @@ from hpcflow.pytask.pickling import reduce_code
 from hpcflow.pytask.sources import Sources
 from hpcflow.util.errors import InputError, Problem
 
-BUNDLED = "(given in Python)"  # as the text of a setting, until a later --set replaces it
+BUNDLED = "(given in Python)"  # stands in `Request.settings` for a value that is in the bundle
 
 
 class Bundle(Struct, kw_only=True):
-    """The instance keeps it, so that an update can load the workflow again."""
+    """A root step and inputs, pickled. The instance keeps them, so that an update can load them again."""
 
     step: bytes = b""  # pickled; empty if the root step comes from a script
     inputs: dict[str, bytes] = {}
@@ -32,10 +32,11 @@ class Bundle(Struct, kw_only=True):
     paths: list[str] = []  # the sender's sys.path
     modules: set[str] = set()  # those that the pickles refer to
     cells: dict[str, bytes] = {}  # the text of the code in them, by its file name
-    is_kept: bool = False  # its step is that of an earlier launch
-    kept_inputs: set[str] = set()  # and so are these
+    is_kept: bool = False  # its step comes from an earlier launch
+    kept_inputs: set[str] = set()  # the inputs that come from an earlier launch
 
     def after(self, earlier: Bundle) -> Bundle:
+        """This bundle, with the step and inputs that it does not give taken from an earlier one."""
         is_kept = bool(earlier.step and not self.step)
         return replace(
             earlier if is_kept else self,
@@ -46,6 +47,7 @@ class Bundle(Struct, kw_only=True):
         )
 
     def sources(self, cwd: str) -> Sources:
+        """Read the user's modules that the pickles refer to."""
         # A task with a Python of its own must not be given this one's packages.
         added = [path for path in self.paths if path not in sys.path]
         sources = Sources("", self.folder or cwd, "", cwd, paths=added, cells=self.cells)
@@ -69,7 +71,7 @@ def _path(root: str) -> str:
 
 
 def bundle_up(step: type | None, inputs: Mapping[str, object]) -> Bundle:
-    """What `__main__` defines is sent as it is now. All else is sent by name."""
+    """Pickle a step and inputs. What `__main__` defines is sent whole, and all else by name."""
     bundle = Bundle(paths=[os.path.abspath(path) for path in sys.path])
     if step:
         bundle.step, bundle.folder = _dump(bundle, step, f"the step {step.__name__}"), _folder_of(step)
@@ -79,7 +81,7 @@ def bundle_up(step: type | None, inputs: Mapping[str, object]) -> Bundle:
 
 
 def _folder_of(step: type) -> str:
-    """The one that its module was imported from, unless that is an installed package."""
+    """The folder that a step's module was imported from, or the current one for an installed package."""
     module = sys.modules.get(step.__module__.partition(".")[0])
     file: str | None = getattr(module, "__file__", None)
     if not file or "-packages" in file or not os.path.isfile(file):
@@ -88,6 +90,7 @@ def _folder_of(step: type) -> str:
 
 
 def _dump(bundle: Bundle, obj: object, label: str) -> bytes:
+    """Pickle an object, and add to the bundle the modules and the cells' text that it refers to."""
     import cloudpickle  # type: ignore[import-untyped]
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

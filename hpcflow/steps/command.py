@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from hpcflow.shell.steps_quoting import Line, split
 from hpcflow.shell.steps_ranks import KEEP_LAUNCHER, LAUNCHER, LAUNCHER_WORDS, run_script, with_launcher
-from hpcflow.steps.execution import Unsuccessful, current
+from hpcflow.steps.execution import EndAttempt, current
 from hpcflow.steps.fields import Output, fields_of
 from hpcflow.steps.parsing import parse
 from hpcflow.steps.step import Step
@@ -44,6 +44,7 @@ class Command(Step):
 
     @classmethod
     def _knows(cls, field: str) -> bool:
+        """Whether a `{field}` of the command starts at something that the step has."""
         name = _first_name(field)
         return hasattr(cls, name) or name in ("name_", "full_name_", LAUNCHER)
 
@@ -61,7 +62,7 @@ class Command(Step):
         ctx, outputs = current().ctx, fields_of(type(self)).outputs
         paths = {name: self._output_path(field) for name, field in outputs.items() if self._writes(field)}
         script = f"set -eo pipefail\n{self._shell_line(paths)}\n"
-        launch = os.getcwd()
+        launch_folder = os.getcwd()
         ctx.enter()
         for folder in filter(None, {os.path.dirname(path) for path in paths.values()}):
             os.makedirs(folder, 0o755, exist_ok=True)
@@ -69,16 +70,17 @@ class Command(Step):
             file.write(os.fsencode(script))
         outcome = run_script(ctx, SCRIPT)
         if outcome.reason != "ok":
-            raise Unsuccessful(outcome)
+            raise EndAttempt(outcome)
         assign_from_files(self, {name: os.path.join(ctx.folder, path) for name, path in paths.items()})
-        os.chdir(launch)
+        os.chdir(launch_folder)
 
     def _writes(self, output: Output[Any]) -> bool:
-        """Other outputs are for a subclass's `execute` to assign."""
+        """Whether the command writes this output's file. A subclass's `execute` assigns any other."""
         named = (_first_name(field) for _, field, _ in split(self.command, self._knows))
         return bool(output.path) or is_file(output.type) or output.attribute in named
 
     def _value(self, field: str, paths: Mapping[str, str]) -> Any:
+        """The value of a `{field}`. `paths` has the outputs' files."""
         name = _first_name(field)
         known = {"resources": current().ctx.resources, **vars(self), **paths}
         whole = known[name] if name in known else getattr(self, name)
@@ -89,7 +91,8 @@ class Command(Step):
             raise HpcflowError(f"{type(self).__name__} uses {{{field}}}, but {str(cause)[:500]}.") from None
 
     def _output_path(self, output: Output[Any]) -> str:
-        parts = split(_path(output), self._knows)
+        """An output's file, relative to the step's folder."""
+        parts = split(output.path or output.attribute, self._knows)
         path = "".join(
             text + (format(self._value(field, {}), spec) if field else "") for text, field, spec in parts
         )
@@ -102,6 +105,7 @@ class Command(Step):
         return f"./{path}" if path.startswith("-") else path
 
     def _shell_line(self, paths: Mapping[str, str]) -> str:
+        """The command, with its fields filled in and quoted."""
         line, template, resources = Line(), textwrap.dedent(self.command).strip(), current().ctx.resources
         if resources.ranks > 1:
             line.add_syntax(KEEP_LAUNCHER)
@@ -129,6 +133,7 @@ def assign_from_files(step: Step, paths: Mapping[str, str]) -> None:
 
 
 def _read(output: Output[Any], step: str, path: str) -> object:
+    """An output's value: the path itself for a File, and otherwise the file's text, parsed."""
     if not os.path.exists(path):
         if is_optional(output.type):
             return None
@@ -143,15 +148,12 @@ def _read(output: Output[Any], step: str, path: str) -> object:
         raise HpcflowError(f"the {output.label(step)} cannot be read from {path}: {error}") from None
 
 
-def _path(output: Output[Any]) -> str:
-    return output.path or output.attribute
-
-
 def _first_name(field: str) -> str:
     return re.split(r"[.\[]", field)[0]
 
 
 def _words(value: Any, spec: str) -> list[str]:
+    """A value as words for the shell, not yet quoted."""
     if isinstance(value, os.PathLike):
         return [os.path.abspath(value)]  # the command runs in another folder
     if isinstance(value, Enum):

@@ -18,7 +18,7 @@ _ENDINGS = ".yaml", ".yml", ".json"
 
 
 class MissingSetting(AttributeError, KeyError):
-    """So that both `getattr` with a default and `except KeyError` work."""
+    """There is no such setting. With both bases, `getattr` with a default and `except KeyError` work."""
 
     __str__ = AttributeError.__str__
 
@@ -93,13 +93,14 @@ def _plain(value: Any) -> Any:
 
 
 def config_files(folder: str) -> list[str]:
-    """In name order. Hidden files are editors' leftovers."""
+    """The config files beside a script, in name order. Hidden files, which editors leave, are skipped."""
     folder = f"{folder}/{FOLDER}"
     names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
     return [f"{folder}/{name}" for name in names if name.lower().endswith(_ENDINGS) and name[0] != "."]
 
 
 def read_config(folder: str) -> dict[Any, Any]:
+    """Merge the config files key by key, the last winning."""
     settings: dict[Any, Any] = {}
     for path in config_files(folder):
         _merge(settings, _read_file(path))
@@ -146,7 +147,7 @@ def dotted_settings(settings: dict[Any, Any], prefix: str = "") -> dict[str, tup
 
 
 def override(section: dict[Any, Any], key: Any, given: object) -> None:
-    """Text is parsed, unless the setting was text. Raises ValueError."""
+    """Replace a setting. Given text is parsed, unless the setting was text too. Raises ValueError."""
     from hpcflow.steps.parsing import parse
     from hpcflow.yaml.source import parse_yaml
 
@@ -178,7 +179,7 @@ def _path(root: str) -> str:
 
 
 def config_digest(root: str, step: type) -> str:
-    """Of the settings that a step's code may read."""
+    """The digest of the settings that a step's code may read."""
     read = {}
     for names in attribute_uses(step, "config_"):
         value = saved_config(root)._settings_

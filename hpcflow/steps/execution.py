@@ -1,22 +1,28 @@
-"""The task that this worker is running: its children's names, and the values that it waits for."""
+"""The task that this worker is running: the children that it creates, and the values that it waits for."""
 
 from __future__ import annotations
 
 import os
 from _thread import RLock
-from collections.abc import Callable, Collection, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
+from msgspec import Raw, json
+
 from hpcflow.graph.context import Context
-from hpcflow.graph.model import Group
+from hpcflow.graph.model import Group, Need
 from hpcflow.graph.outcomes import Outcome
-from hpcflow.graph.values import Delivered, Key, Missing, Value
+from hpcflow.graph.resources import Resources
+from hpcflow.graph.values import END, Delivered, Key, Missing, Value, walk_promises
+from hpcflow.instance.files import stamp_of
+from hpcflow.pytask.fingerprints import fingerprint
 from hpcflow.pytask.importing import open_code
-from hpcflow.pytask.paths import recording_output_files
-from hpcflow.pytask.pickling import unpack
-from hpcflow.pytask.promised import closure, unpack_whole
+from hpcflow.pytask.paths import recording_output_files, relative_to_instance
+from hpcflow.pytask.pickling import pack, unpack
+from hpcflow.pytask.promised import unpack_whole
 from hpcflow.pytask.run_task import run_isolated
-from hpcflow.steps.naming import Names
+from hpcflow.steps.naming import ChildNames, folder_of
 from hpcflow.util.errors import HpcflowError
 
 _VERB = " did not succeed: "
@@ -29,69 +35,74 @@ class StepFailed(Exception):
     step = ""
 
 
-def failure(missing: Missing) -> StepFailed:
-    """A step that failed only by waiting passes on the first one's name and cause."""
+def step_failed(missing: Missing) -> StepFailed:
+    """The exception for a missing value. It names the first step to fail, not those that waited for it."""
     passed_on = missing.why.removeprefix("hpcflow.StepFailed: ")
     error = StepFailed(f"{missing.task}{_VERB}{missing.why}" if passed_on == missing.why else passed_on)
     error.step = str(error).partition(_VERB)[0]
     return error
 
 
-class Unsuccessful(HpcflowError):
-    """Ends a task with this outcome."""
+class EndAttempt(HpcflowError):
+    """Raised to end the running attempt with this outcome."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
 
-class Kin:
-    """The children of one class."""
+class SiblingPrefetch:
+    """The children of one step class, whose outputs are asked for together to save round trips."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
-        self._watched: dict[str, int] = {}  # for how many of them, by output
+        self._watched: dict[str, int] = {}  # by output: for how many of the children it has been asked for
 
     def likely_next(self, output: str) -> list[Key]:
-        """A parent that blocks on one output for the second time is going through them all."""
+        """The values to ask for ahead of need, now that the parent blocks on this output of one child.
+
+        A parent that does so for the second time is probably reading that output of every child.
+        """
         start = self._watched.get(output)
         self._watched[output] = 0 if start is None else len(self.names)
         return [] if start is None else [(name, output) for name in self.names[start:]]
 
 
 class Execution:
+    """The state of a running step or internal task, and its access to the engine."""
+
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
         self.root = ctx.root
         self.outputs: dict[str, Value] = {}
         self.unwatched: list[Key] = []  # of promises made since the last wait
-        self.arrivals: list[Key] = []
-        self.cancelled: set[str] = set()
-        self.chores: set[str] = set()
-        self.files: list[str] = []  # those met while packing a call
+        self.arrivals: list[Key] = []  # the values delivered so far, in order
+        self.cancelled: set[str] = set()  # the children that it has cancelled
+        self.internal_tasks: set[str] = set()
+        self.files: list[str] = []  # the Files in the call that is being packed
         self.products: set[Key] = set()  # the outputs of its Commands that are files
-        self._kin: dict[str, Kin] = {}  # by each child's name
-        self._kin_by_class: dict[type, Kin] = {}
-        self.names: Names | None = None
+        self._prefetch_by_child: dict[str, SiblingPrefetch] = {}
+        self._prefetch_by_class: dict[type, SiblingPrefetch] = defaultdict(SiblingPrefetch)
+        self.names: ChildNames | None = None
         self._lock = RLock()  # `execute` may use threads
 
     def name_child(self, name: str) -> str:
+        """Reserve a child's name, and return its full name."""
         with self._lock:
-            self.names = self.names or Names(self.ctx.name)
+            self.names = self.names or ChildNames(self.ctx.name)
             return self.names.claim(name)
 
     def release_name(self, name: str, full_name: str) -> None:
-        """A call was refused, and may be tried again."""
+        """Free the name of a child whose call was refused, so that the call can be tried again."""
         assert self.names
-        self.names.given.remove(name)
-        self.names.labels.remove(full_name[len(self.ctx.name) + 1 :])
+        self.names.release(name, full_name)
 
     def create(self, *groups: Group) -> None:
         with self._lock:
             self.ctx.create(groups)
 
     def note_child(self, step: type, name: str) -> None:
-        kin = self._kin[name] = self._kin_by_class.get(step) or self._kin_by_class.setdefault(step, Kin())
-        kin.names.append(name)
+        prefetch = self._prefetch_by_child[name] = self._prefetch_by_class[step]
+        prefetch.names.append(name)
 
     def set_output(self, name: str, value: Value) -> None:
         with self._lock:
@@ -111,48 +122,56 @@ class Execution:
             self.arrivals += self.ctx.wait(keys)
 
     def delivered(self, key: Key) -> Delivered:
+        """Wait for one value, still packed."""
         values = self.ctx.values
-        if key not in values and (kin := self._kin.get(key[0])):
-            self.unwatched += kin.likely_next(key[1])
+        if key not in values and (prefetch := self._prefetch_by_child.get(key[0])):
+            self.unwatched += prefetch.likely_next(key[1])
         while key not in values:
             self.wait((key,))
         return values[key]
 
-    def closure(self, keys: Iterable[Key]) -> dict[Key, Delivered]:
+    def delivered_with_promises(self, keys: Iterable[Key]) -> dict[Key, Delivered]:
         """Wait for values and all that they hold promises of. The inner ones come first."""
-        return closure(keys, self.delivered)
+        return dict(walk_promises(keys, self.delivered))
 
     def failures(self, keys: Iterable[Key]) -> list[str]:
-        """The steps to blame, if any of these values will never be whole."""
-        missing = {key: value for key, value in self.closure(keys).items() if isinstance(value, Missing)}
+        """For each missing value in or among `keys`: the step where the failure began, and its producer."""
+        missing = {
+            key: value
+            for key, value in self.delivered_with_promises(keys).items()
+            if isinstance(value, Missing)
+        }
         return [name for key, value in missing.items() for name in (value.task, key[0])]
 
     def fetch(self, key: Key) -> Any:
         """A copy of an output. Raises StepFailed."""
         value = self.delivered(key)
         if isinstance(value, Missing):
-            raise failure(value)
+            raise step_failed(value)
         return self.load(value)
 
     def load_input(self, given: Key | Value) -> Any:
-        """As `load`, once this host sees the files in it whole. Any that have gone are made again."""
-        with recording_output_files() as made:
+        """Load an input, and wait until this host sees the output files in it whole.
+
+        If any has gone, the attempt ends with an outcome that has its producer run again.
+        """
+        with recording_output_files() as files:
             value = self.load(given) if isinstance(given, Value) else self.fetch(given)
-        if gone := [file for file in made if not self.ctx.await_file(file.path, file.size)]:
+        if gone := [file for file in files if not self.ctx.await_file(file.path, file.size)]:
             producers = tuple(dict.fromkeys(file.task for file in gone))
-            raise Unsuccessful(
+            raise EndAttempt(
                 Outcome("input", error=f"{gone[0].path} has gone, or is cut short.", lacking=producers)
             )
         return value
 
     def load(self, value: Value) -> Any:
-        """The object, with values in place of its promises."""
+        """Unpack a value, waiting for the promises in it. Raises StepFailed."""
         if not value.needs:
             return unpack(self.root, value)
-        inner = self.closure(value.needs)
+        inner = self.delivered_with_promises(value.needs)
         for each in inner.values():
             if isinstance(each, Missing):
-                raise failure(each)
+                raise step_failed(each)
         return unpack_whole(self.root, value, inner)
 
 
@@ -160,6 +179,7 @@ _current: Execution | None = None
 
 
 def current() -> Execution:
+    """The task that this process is running."""
     if _current is None:
         raise RuntimeError(
             "Steps and their promises exist only inside a running step's execute(). "
@@ -169,18 +189,75 @@ def current() -> Execution:
 
 
 def note_file(path: str) -> None:
+    """Count a file as an input of the call that is being packed, if there is one."""
     if _current:
         _current.files.append(path)
 
 
-def perform(ctx: Context, work: Callable[[Execution], Outcome | None]) -> Outcome | None:
-    """Do a task in the launch directory, and leave the worker as it was for the next."""
+def execute_task(ctx: Context, work: Callable[[Execution], Outcome | None]) -> Outcome | None:
+    """Call `work` as the current task, in the launch directory, and leave the worker as it was."""
     global _current
     os.chdir(open_code(ctx.root).directory)
     execution = _current = Execution(ctx)
     try:
         return run_isolated(lambda: work(execution))
-    except Unsuccessful as error:
+    except EndAttempt as error:
         return error.outcome
     finally:
         _current = None
+
+
+def needs_of(keys: Iterable[Key], products: Container[Key]) -> tuple[Need, ...]:
+    """The needs of a consumer of `keys`. For one of `products`, it also waits for the producer to end."""
+    needs = []
+    for key in dict.fromkeys(keys):
+        needs.append(Need(key[0], output=key[1]))
+        if key in products:
+            needs.append(Need(key[0]))
+    return tuple(needs)
+
+
+def input_file_fields(root: str, paths: Iterable[str]) -> dict[str, Any]:
+    """A group's `files` and `stamp`, as keyword arguments."""
+    relative = [relative_to_instance(root, path) for path in dict.fromkeys(paths)]
+    return {"files": tuple(map(os.fsencode, relative)), "stamp": stamp_of(relative, root)}
+
+
+def create_internal_task(parent: Execution, entry: str, arguments: object, tolerant: bool = False) -> str:
+    """Create a hidden task beside the head, which runs once the promises in `arguments` have values.
+
+    With `tolerant` it waits for their producers to end, and runs even if they fail. Its name, which is
+    returned, comes from its fingerprint, so that an update which adds other such tasks leaves it alone.
+    """
+    parent.files.clear()
+    value, digest = pack(parent.root, arguments), fingerprint(arguments, parent.root)
+    kind = entry.partition(".")[2]
+    name = f"{parent.ctx.name}.{kind}#{digest[:12]}"
+    if name in parent.internal_tasks:
+        return name
+    parent.internal_tasks.add(name)
+    if tolerant:
+        ends = dict.fromkeys((producer, END) for producer, _ in value.needs)
+        needs = tuple(Need(key[0], output=key[1], tolerant=True) for key in (*value.needs, *ends))
+    else:
+        needs = needs_of(value.needs, parent.products)
+    parent.create(
+        Group(
+            name,
+            entry,
+            Raw(json.encode(value)),
+            folder_of(name),
+            needs=needs,
+            resources=Resources(local=True),
+            fingerprint=digest,
+            **input_file_fields(parent.root, parent.files),
+            kind=kind,
+            hidden=True,
+        )
+    )
+    return name
+
+
+def internal_task_arguments(execution: Execution) -> Value:
+    """The arguments that the running internal task was created with."""
+    return json.decode(execution.ctx.group.payload, type=Value)

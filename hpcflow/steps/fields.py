@@ -4,47 +4,57 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, overload
 
+from hpcflow.graph.values import Value
 from hpcflow.pytask.paths import Producer
 from hpcflow.pytask.pickling import Unsendable, pack, unpack
+from hpcflow.steps.execution import Execution
 from hpcflow.steps.promise import promise_of
 from hpcflow.steps.types import (
     is_optional,
     mismatch,
     needs_preparing,
+    origin_and_args,
     prepared,
-    shape,
     type_name,
     without_none,
 )
 
-if TYPE_CHECKING:
-    from hpcflow.graph.values import Value
-    from hpcflow.steps.step import Step
-
 T = TypeVar("T")
 
 
+class _OutputOwner(Protocol):
+    """What an output needs of its step."""
+
+    full_name_: str
+    _execution_: Execution | None
+
+
 class Field:
+    """An input or an output of a step class."""
+
     attribute = ""
     default: Any = ...
 
     def __init__(self, type: Any, name: str, description: str) -> None:
         self.type, self.name, self.description = type, name, description
-        self.prepares = needs_preparing(type)
+        self.prepares = needs_preparing(type)  # its values may hold Files, or have a `_serialize`
 
     def __set_name__(self, owner: object, attribute: str) -> None:
         self.attribute = attribute
 
     def label(self, step: str) -> str:
+        """How messages name it."""
         return f"{type(self).__name__.lower()} {self.attribute!r} of step {step!r}"
 
     def check(self, step: str, value: object) -> None:
+        """Raise TypeError unless the value has the declared type."""
         if (reason := mismatch(self.type, value)) and not (value is None and self.default is None):
             raise TypeError(f"The {self.label(step)} must be {type_name(self.type)}, but got {reason}.")
 
     def sendable(self, value: object) -> object:
+        """The value in the form in which it is packed and fingerprinted."""
         return prepared(self.type, value) if self.prepares else value
 
     def pack(self, root: str, step: str, value: object, producer: Producer | None = None) -> Value:
@@ -99,14 +109,14 @@ class Output(Field, Generic[T]):
     def __init__(self, type: Any = object, *, name: str = "", description: str = "", path: str = "") -> None:
         super().__init__(type, name, description)
         self.path = path
-        origin = shape(without_none(type))[0]
+        origin = origin_and_args(without_none(type))[0]
         self.may_be_path = origin in (str, bytes) or hasattr(origin, "__fspath__")
 
     @overload
     def __get__(self, step: None, owner: object = None) -> Output[T]: ...
     @overload
-    def __get__(self, step: Step, owner: object = None) -> T: ...
-    def __get__(self, step: Step | None, owner: object = None) -> Any:
+    def __get__(self, step: _OutputOwner, owner: object = None) -> T: ...
+    def __get__(self, step: _OutputOwner | None, owner: object = None) -> Any:
         if step is None:
             return self
         known, name, execution = step.__dict__, self.attribute, step._execution_
@@ -119,13 +129,13 @@ class Output(Field, Generic[T]):
                 raise AttributeError(f"The {self.label(step.full_name_)} is read before it is assigned.")
         return known[name]
 
-    def __set__(self, step: Step, value: T) -> None:
+    def __set__(self, step: _OutputOwner, value: T) -> None:
         name, execution = step.full_name_, step._execution_
         if execution is None:
             raise AttributeError(f"The {self.label(name)} can be assigned only by that step.")
         if self.attribute in execution.outputs:
             raise AttributeError(f"The {self.label(name)} is assigned twice. The first value may be in use.")
-        if execution.ctx.rank:  # as after a reduce, it may be None here
+        if execution.ctx.rank:  # only rank 0's outputs count; after a reduce, the others may have None
             step.__dict__[self.attribute] = value
             return
         if type(value) is not self.type:
@@ -135,6 +145,8 @@ class Output(Field, Generic[T]):
 
 
 class Fields(NamedTuple):
+    """A step class's inputs and outputs, by attribute."""
+
     inputs: dict[str, Input[Any]]
     outputs: dict[str, Output[Any]]
 

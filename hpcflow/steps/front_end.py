@@ -10,25 +10,24 @@ from typing import Any
 from msgspec.structs import replace
 
 from hpcflow.graph.front_end import Conclusion, Request, RunProgress
-from hpcflow.graph.model import NULL, Group
+from hpcflow.graph.model import NULL, Group, TaskState
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Value
 from hpcflow.instance.layout import Layout
 from hpcflow.pytask.importing import working_in
 from hpcflow.steps.bundle import BUNDLED
-from hpcflow.steps.calls import STEP_ENTRY, Template, decode_call
 from hpcflow.steps.config import config_files, dotted_settings, override, read_config, save_config
 from hpcflow.steps.fields import fields_of
 from hpcflow.steps.launch import bundle_for, find_root
-from hpcflow.steps.naming import CLAIMS, ROOT, folder_of
-from hpcflow.steps.package_copies import copy_packages
+from hpcflow.steps.naming import PUBLISHED_NAMES, ROOT, folder_of
 from hpcflow.steps.parsing import expectation, parse
-from hpcflow.steps.summary import summary
+from hpcflow.steps.step import STEP_ENTRY, StepTemplate, decode_call
 from hpcflow.steps.types import mismatch, type_name
 from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 CONFIG_PREFIX = "config_."  # tells a setting from an input of the same name
-_AS_SENT = (
+_RULE = "-" * 60
+_CELLS_NOT_UPDATED = (
     "the code of a notebook stays as it was sent. "
     "To take up edited cells, give the step again there: run.update(Main)."
 )
@@ -48,13 +47,14 @@ class StepsWorkflow:
                 name: pickle.loads(self.bundle.inputs[name]) if text == BUNDLED else text
                 for name, text in request.settings.items()
             }
-        if problems := list(self._take(given, request)):
+        if problems := list(self._apply_settings(given, request)):
             raise InputError(*problems)
         stem = os.path.basename(sources.script).removesuffix(".py")
         self.name = (sources.package if stem == "__main__" else stem) or self.step.__name__
-        self.warnings: Sequence[str] = [_AS_SENT] if sources.cells and self.bundle.is_kept else []
+        self.warnings: Sequence[str] = [_CELLS_NOT_UPDATED] if sources.cells and self.bundle.is_kept else []
 
-    def _take(self, given: Mapping[str, object], request: Request) -> Iterator[Problem]:
+    def _apply_settings(self, given: Mapping[str, object], request: Request) -> Iterator[Problem]:
+        """Set each given value as an input or a setting, and yield the problems."""
         fields, settings = fields_of(self.step).inputs, dotted_settings(self.config)
         for name, value in given.items():
             field, setting = fields.get(name.replace("-", "_")), name.removeprefix(CONFIG_PREFIX)
@@ -68,7 +68,7 @@ class StepsWorkflow:
                     self.inputs[field.attribute] = value
                 elif setting in settings:
                     override(*settings[setting], value)
-                elif not is_bundled or name not in self.bundle.kept_inputs:  # a step may lose one
+                elif not is_bundled or name not in self.bundle.kept_inputs:  # an edit may remove one
                     known = [*fields, *settings]
                     fix = did_you_mean(setting, known, f"Choose from: {', '.join(known[:30]) or 'nothing'}.")
                     cause = f"{self.step.__name__} has no such input, and configs/ has no such setting."
@@ -111,17 +111,19 @@ class StepsWorkflow:
         return self.outline()
 
     def install(self, root: str) -> Sequence[Group]:
+        from hpcflow.steps.package import copy_packages
+
         self.code.save(root)
         self.bundle.save(root)
         save_config(root, self.config)
         copy_packages(root, self.code.folder)
-        if os.path.exists(claims := f"{Layout(root).workflow}/{CLAIMS}"):
+        if os.path.exists(published := f"{Layout(root).workflow}/{PUBLISHED_NAMES}"):
             import shutil
 
-            shutil.rmtree(claims)
+            shutil.rmtree(published)
         try:
             with working_in(self.code.cwd):
-                template = Template(root, self.step)
+                template = StepTemplate(root, self.step)
                 template.complete(inputs := dict(self.inputs))
                 group = template.group(ROOT, ROOT, inputs, replace(template.resources, local=True), None)
         except TypeError as error:
@@ -149,7 +151,7 @@ def observe(root: str, progress: RunProgress) -> None:
 
 
 def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
-    return Conclusion(summary(progress))
+    return Conclusion(_summary(progress))
 
 
 def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
@@ -166,6 +168,7 @@ def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
 
 
 def _shown(value: object) -> str:
+    """An input in a payload, as `hpcflow view` shows it."""
     if isinstance(value, tuple):
         return ".".join(value)
     if not isinstance(value, Value):
@@ -173,3 +176,19 @@ def _shown(value: object) -> str:
     if value.needs:
         return f"from {', '.join(map('.'.join, value.needs[:3]))}" + (", ..." if value.needs[3:] else "")
     return "a Python object" if value.json == NULL else bytes(value.json).decode()
+
+
+def _summary(progress: RunProgress) -> str:
+    """The counts of steps that are printed at the end, in Freyja's words."""
+    states = b"".join(
+        [progress.states_of(group.name) for group in progress.specs() if group.entry == STEP_ENTRY]
+    )
+    executed, failed = states.count(TaskState.DONE), states.count(TaskState.FAILED)
+    lines = [
+        "Execution summary:",
+        f"Steps instantiated: {len(states)}",
+        f"Steps incomplete: {len(states) - executed - failed}",
+        f"Steps executed: {executed}",
+        f"Steps failed: {failed}",
+    ]
+    return "\n".join([_RULE, *lines, _RULE])

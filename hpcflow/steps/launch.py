@@ -1,4 +1,4 @@
-"""Finds a workflow's root step, whether it was given as a script or as a class."""
+"""Finding a workflow's root step and inputs: in a script, or sent as Python objects from a notebook."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from hpcflow.steps.bundle import Bundle, bundle_up, saved_bundle
 from hpcflow.steps.step import Step
 from hpcflow.util.errors import InputError, Problem
 
-_launched: type[Step] | None = None
-_received = Bundle()
+_launched: type[Step] | None = None  # the root step, while `Automation.run` runs in this process
+_received: Bundle | None = None
 
 
 @contextmanager
 def launching(step: type[Step]) -> Iterator[None]:
-    """Surrounds `Automation.run`. If hpcflow is only importing the script, that ends the import."""
+    """The context of `Automation.run`. If hpcflow is only importing the script, it ends that import."""
     global _launched
     if (code := active_code()) and code.importing:
         code.launched = step
@@ -39,12 +39,15 @@ def receive(bundle: Bundle) -> None:
 
 
 def bundle_for(request: Request) -> Bundle:
+    """What a request was given as Python objects, with what an earlier launch was given on an update."""
     if _launched and not request.source:
         return bundle_up(_launched, {})
-    return _received.after(saved_bundle(request.updated)) if request.updated else _received
+    bundle = _received or Bundle()
+    return bundle.after(saved_bundle(request.updated)) if request.updated else bundle
 
 
 def find_root(request: Request, bundle: Bundle) -> tuple[type[Step], UserCode]:
+    """The root step's class, and the user's code, which is now importable in this process."""
     if not request.source:
         code = activate(bundle.sources(request.cwd))
         with code.loading("the root step"):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from hashlib import blake2b
+
+from hpcflow.util.digest import digest
 
 ROOT = "main"
-CLAIMS = "published"  # in the front end's folder: which file each published name was taken for
+PUBLISHED_NAMES = "published"  # a folder that records the source of each published file
 _unsafe = re.compile(r"[^A-Za-z0-9_.-]").sub
 
 
-class Names:
+class ChildNames:
     """The names of one parent's children."""
 
     def __init__(self, parent: str) -> None:
@@ -40,8 +41,15 @@ class Names:
         self.stems.update(stems)
         return f"{self.parent}.{label}"
 
+    def release(self, name: str, full_name: str) -> None:
+        self.given.remove(name)
+        self.labels.remove(full_name[len(self.parent) + 1 :])
+
 
 def folder_of(full_name: str, under: str = "steps") -> str:
-    """Steps are spread over 256 folders, whatever their nesting. The digest keeps similar names apart."""
-    digest = blake2b(full_name.encode(), digest_size=7).hexdigest()
-    return f"{under}/{digest[:2]}/{_unsafe('_', full_name[-80:]).lstrip('.-')}-{digest[2:]}"
+    """A step's folder, relative to the instance.
+
+    Steps are spread over 256 folders, whatever their nesting. A digest keeps similar names apart.
+    """
+    hashed = digest(full_name.encode(), size=7)
+    return f"{under}/{hashed[:2]}/{_unsafe('_', full_name[-80:]).lstrip('.-')}-{hashed[2:]}"

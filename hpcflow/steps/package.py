@@ -1,8 +1,9 @@
-"""A step that runs a FlowIR package."""
+"""A step that runs a FlowIR package, and the instance's copies of those packages."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import ClassVar
 
 from msgspec import json
@@ -13,15 +14,15 @@ from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import END, Missing
 from hpcflow.instance.files import stamp_of, write_whole
 from hpcflow.instance.layout import Layout
+from hpcflow.pytask.fingerprints import fingerprint_plain
 from hpcflow.pytask.importing import open_code
 from hpcflow.steps.command import assign_from_files
 from hpcflow.steps.execution import current
 from hpcflow.steps.fields import fields_of
 from hpcflow.steps.naming import folder_of
-from hpcflow.steps.package_copies import copy_of, package_path, packages_digest
-from hpcflow.steps.step import Step
+from hpcflow.steps.step import Step, packages_digest, save_package_digests
 from hpcflow.steps.types import is_optional
-from hpcflow.util.errors import HpcflowError, InputError, did_you_mean
+from hpcflow.util.errors import HpcflowError, InputError, Problem, did_you_mean
 
 
 class Package(Step):
@@ -60,14 +61,17 @@ class Package(Step):
         )
 
     def _installed(self, home: str) -> list[Group]:
-        """Its groups. A replay must not install it again under its running tasks."""
+        """Install the package in the folder `home`, and return its groups.
+
+        They are recorded, since a replay must not install an unchanged package again under running tasks.
+        """
         from hpcflow.flowir.front_end import load
         from hpcflow.flowir.groups import Place
 
         ctx = current().ctx
         request = self._request(ctx.root)
         files = stamp_of(entry.rpartition(":")[0] for entry in request.inputs)
-        version = repr(request) + files + packages_digest(ctx.root, type(self))
+        version = _request_text(request) + files + packages_digest(ctx.root, type(self))
         place = Place(f"{ctx.root}/{home}", f"{self.full_name_}.", f"{home}/")
         folder = Layout(place.root).workflow
         record = f"{folder}/groups.json"
@@ -91,8 +95,9 @@ class Package(Step):
         return groups
 
     def _request(self, root: str) -> Request:
+        """What `hpcflow submit` would be given to run the package with this step's inputs."""
         folder = open_code(root).sources.folder
-        copy = copy_of(root, os.path.normpath(os.path.join(folder, self.package)))
+        copy = _copy_path(root, os.path.normpath(os.path.join(folder, self.package)))
         files, settings = [], {}
         for attribute, field in fields_of(type(self)).inputs.items():
             value = getattr(self, attribute)
@@ -104,10 +109,71 @@ class Package(Step):
                     str(getattr(word, "_value_", word)) for word in words
                 )
         return Request(
-            source=copy if os.path.exists(copy) else package_path(type(self), folder),
+            source=copy if os.path.exists(copy) else _package_path(type(self), folder),
             cwd=folder,
             inputs=tuple(files),
             platform=self.platform,
             manifest=self.manifest,
             settings=settings,
         )
+
+
+def _request_text(request: Request) -> str:
+    """The request as `groups.json` records it. The text is part of the instance's format."""
+    return (
+        f"Request(source={request.source!r}, cwd={request.cwd!r}, inputs={request.inputs!r}, data=(), "
+        f"variable_files=(), platform={request.platform!r}, manifest={request.manifest!r}, "
+        f"dependencies=(), settings={request.settings!r}, updated='')"
+    )
+
+
+def _declared_packages() -> list[type[Package]]:
+    """The subclasses of Package, at any depth, that name a package."""
+    classes = [Package]
+    for each in classes:
+        classes += each.__subclasses__()
+    return [each for each in classes if isinstance(getattr(each, "package", None), (str, os.PathLike))]
+
+
+def _package_path(step: type[Package], folder: str) -> str:
+    """Where the user's own package is. Raises InputError if it is not there."""
+    path = os.path.normpath(os.path.join(folder, step.package))
+    if not os.path.exists(path):
+        fix = "Give its path from the script's folder."
+        raise InputError(Problem(f"there is no package {path}.", fix, f"{step.__name__}.package"))
+    return path
+
+
+def _copy_path(root: str, path: str) -> str:
+    return f"{Layout(root).workflow}/packages/{fingerprint_plain(path)}/{os.path.basename(path)}"
+
+
+def copy_packages(root: str, folder: str) -> None:
+    """Copy the package of every Package class into the instance, and record their digests.
+
+    A package that is one YAML file is not copied, since its paths are relative to where it is.
+    """
+    digests = {}
+    for step in _declared_packages():
+        from hpcflow.flowir.copying import copy, make_folder, remove
+
+        path = _package_path(step, folder)
+        if os.path.isdir(path):
+            remove(target := _copy_path(root, path))
+            make_folder(os.path.dirname(target))
+            copy(path, target, lambda entry: not _is_ignored(entry.name) and entry.path != root)
+            path = target
+        digests[step.__name__] = fingerprint_plain(sorted(_stamps(path)))
+    save_package_digests(root, digests)
+
+
+def _is_ignored(name: str) -> bool:
+    return name.endswith(".instance") or name in (".git", "__pycache__")
+
+
+def _stamps(path: str) -> Iterator[tuple[str, int, int]]:
+    """The name, size and time of each of a package's files."""
+    files = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names] or [path]
+    for file in filter(os.path.exists, files):
+        status = os.stat(file)
+        yield os.path.relpath(file, path), status.st_size, status.st_mtime_ns

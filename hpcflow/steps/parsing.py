@@ -13,21 +13,24 @@ from hpcflow.steps.types import (
     is_file,
     is_optional,
     mismatch,
-    shape,
+    origin_and_args,
     type_name,
     with_files,
     without_none,
 )
 
-_MISTAKES = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
+_PARSE_ERRORS = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def parse(kind: Any, text: str, folder: str = "") -> Any:
-    """Raises ValueError, saying what was expected. Files are relative to `folder`."""
+    """The value of type `kind` that `text` spells. Files are relative to `folder`.
+
+    Raises ValueError, saying what was expected.
+    """
     try:
         return with_files(kind, _checked(kind, text), folder)
-    except _MISTAKES:
+    except _PARSE_ERRORS:
         raise ValueError(f"{text[:80]!r} is not {expectation(kind)}.") from None
 
 
@@ -38,7 +41,8 @@ def _checked(kind: Any, text: str) -> Any:
 
 
 def expectation(kind: Any) -> str:
-    origin = shape(without_none(kind))[0]
+    """What text a type takes, for a message: like "a whole number"."""
+    origin = origin_and_args(without_none(kind))[0]
     if origin is bool:
         return "true or false"
     if origin is Literal or _is_enum(origin):
@@ -51,7 +55,7 @@ def expectation(kind: Any) -> str:
 
 def spelling(kind: Any) -> str:
     """A type, as `--help` shows it."""
-    origin, args = shape(kind := without_none(kind))
+    origin, args = origin_and_args(kind := without_none(kind))
     if origin is Literal or _is_enum(origin):
         return "|".join(map(str, args or origin.__members__))
     return "true|false" if origin is bool else type_name(kind)
@@ -62,14 +66,14 @@ def _is_enum(origin: Any) -> bool:
 
 
 def _from_text(kind: Any, text: str) -> Any:
-    origin, args = shape(kind)
+    origin, args = origin_and_args(kind)
     if origin is Union:
         if is_optional(kind) and text in ("null", "None") and str not in args:
             return None
         for each in args[:-1]:
             try:
                 return _checked(each, text)
-            except _MISTAKES:
+            except _PARSE_ERRORS:
                 continue
         return _checked(args[-1], text)
     if origin is Literal:
@@ -96,7 +100,7 @@ def _from_text(kind: Any, text: str) -> Any:
 
 
 def _from_json(kind: Any, data: Any) -> Any:
-    origin, args = shape(without_none(kind))
+    origin, args = origin_and_args(without_none(kind))
     if data is None or origin in (Union, Literal, object, str, int, float, bool):
         return data
     if issubclass(origin, Type):

@@ -17,13 +17,17 @@ _UNFETCHED = object()
 
 
 class Promise:
-    """Acts as the value, and waits for it on first use. Its own names are ones that no value has."""
+    """Acts as an output's value, and waits for that value on first use.
+
+    Its own attributes start and end with an underscore, so that they hide none of the value's.
+    """
 
     __slots__ = ("_key_", "_value_")
     _key_: Key
     _value_: Any
 
     def _sent_as_(self) -> object:
+        """What is packed in its place: the output's key, unless a mutable value has been fetched."""
         value = self._value_
         if value is _UNFETCHED or type(value) in ATOMS or isinstance(value, (os.PathLike, Enum)):
             return PendingOutput(*self._key_)
@@ -52,7 +56,7 @@ class Promise:
 
 
 class _MaybeInteger(Promise):
-    """A promise of a path must lack this method, or `os.stat` would take it for a file descriptor."""
+    """A promise that can serve as an index. One of a path must not: `os.stat` would see a descriptor."""
 
     __slots__ = ()
 
@@ -66,6 +70,7 @@ _set_value = vars(Promise)["_value_"].__set__
 
 
 def promise_of(key: Key, of_path: bool = False) -> Promise:
+    """A new promise of an output, which is asked for at the running task's next wait."""
     promise = Promise() if of_path else _MaybeInteger()
     _set_key(promise, key)
     _set_value(promise, _UNFETCHED)
@@ -94,6 +99,7 @@ def _forward_operator(name: str, function: Callable[..., Any]) -> None:
 
 
 def _forward_all() -> None:
+    """Give Promise the special methods, each of which waits and then applies to the value."""
     for name in "add sub mul matmul truediv floordiv mod lshift rshift and xor or".split():  # noqa: SIM905
         _forward_operator(name, getattr(operator, f"__{name}__"))
         _forward(f"i{name}", getattr(operator, f"i{name}"))

@@ -1,27 +1,48 @@
-"""The step: what a user subclasses, and how a worker runs one."""
+"""The step: what a user subclasses, how a call of one becomes a group, and how a worker runs it."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from msgspec import Raw, Struct, json, msgpack
+
 from hpcflow.graph.context import Context
+from hpcflow.graph.model import Group
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.resources import Resources
-from hpcflow.graph.values import Value
-from hpcflow.pytask.importing import open_code
-from hpcflow.pytask.pickling import Unsendable
-from hpcflow.steps.calls import decode_call, find_step, template_of
-from hpcflow.steps.config import Config, saved_config
-from hpcflow.steps.execution import Execution, current, perform
-from hpcflow.steps.fields import fields_of
+from hpcflow.graph.values import Key, Value
+from hpcflow.instance.blobs import blob_path, store_blob
+from hpcflow.instance.files import write_whole
+from hpcflow.instance.layout import Layout
+from hpcflow.pytask.fingerprints import attribute_uses, fingerprint, fingerprint_plain
+from hpcflow.pytask.importing import is_importable, open_code
+from hpcflow.pytask.pickling import PendingOutput, Unsendable, as_json, pack, unpack
+from hpcflow.steps.config import Config, config_digest, saved_config
+from hpcflow.steps.execution import (
+    Execution,
+    current,
+    execute_task,
+    input_file_fields,
+    needs_of,
+)
+from hpcflow.steps.fields import Field, fields_of
+from hpcflow.steps.naming import folder_of
+from hpcflow.steps.promise import PROMISES
 from hpcflow.steps.types import is_optional, with_files
-from hpcflow.util.errors import HpcflowError
+from hpcflow.util.errors import HpcflowError, did_you_mean
 
 if TYPE_CHECKING:
     from hpcflow.steps.file import File
+
+STEP_ENTRY = "steps.step"
+# A shorter string goes into the payload as JSON, unpacked. Fingerprints depend on which way it goes.
+_MAX_PLAIN_TEXT = 200
+_MAX_SHOWN = 200  # bytes of a packed input that `hpcflow view` still shows
+_INT64 = 1 << 63
 
 
 class Step:
@@ -37,11 +58,11 @@ class Step:
     name_: str
     full_name_: str  # like "main.Square1"
     _execution_: Execution | None = None  # set in the process that runs it
-    _spawns_: ClassVar[bool] = False
+    _spawns_: ClassVar[bool] = False  # see `Group.spawns`
 
     def __init__(self, name_: object = None, *, resources_: Resources | None = None, **inputs: Any) -> None:
         parent = current()
-        template = template_of(parent.root, type(self))
+        template = _template_of(parent.root, type(self))
         if inputs.keys() != template.inputs.keys():
             template.complete(inputs)
         if resources_ is not None and not isinstance(resources_, Resources):
@@ -106,19 +127,175 @@ class Step:
 
     @classmethod
     def _products_(cls) -> list[str]:
-        """Its outputs that are files which a program writes. Consumers wait for the step to end."""
+        """The outputs that are files written by a program. Their consumers wait for the step to end."""
         return []
 
 
-def run(ctx: Context) -> Outcome | None:
+# In the parent: from a call to a group
+
+
+class StepCall(Struct, array_like=True, gc=False):
+    """A step's payload."""
+
+    step: str  # "module:class", or the blob of a class that cannot be imported
+    name: str
+    inputs: dict[str, int | float | bool | str | Key | Value | None]  # a key is a promise
+
+
+decode_call = json.Decoder(StepCall).decode
+_encode = json.Encoder().encode
+
+
+class StepTemplate:
+    """What all the calls of one step class have in common."""
+
+    def __init__(self, root: str, step: type[Step]) -> None:
+        self.root, self.step = root, step
+        self.inputs = fields_of(step).inputs
+        self.resources: Resources = _class_setting(step, "resources", Resources, Resources())
+        self.cap: int = _class_setting(step, "max_running", int, 0)
+        module = step.__module__
+        self.kind = step.__qualname__ if module == "__main__" else f"{module}.{step.__qualname__}"
+        self.reference = f"{module}:{step.__qualname__}" if is_importable(step) else _store_class(root, step)
+        self.digest = fingerprint(step, root) + config_digest(root, step) + packages_digest(root, step)
+        self.products = step._products_()
+        code = getattr(step.execute, "__code__", None)
+        own = code and not step.execute.__module__.startswith("hpcflow.")
+        self.origin = f"{code.co_filename}:{code.co_firstlineno}" if code and own else ""
+        # A File among the class's attributes, such as a script that it runs, counts as an input file.
+        members = (member for base in step.__mro__ for member in vars(base).values())
+        self.own_files = [os.path.abspath(each) for each in members if hasattr(type(each), "_is_file_")]
+        self.digests: dict[bytes | str, str] = {}  # of packed inputs, by their bytes or blob
+
+    def complete(self, given: dict[str, Any]) -> None:
+        """Add the defaults to a call's inputs. Raises TypeError if one is unknown or missing."""
+        for name in given.keys() - self.inputs.keys():
+            fix = did_you_mean(name, self.inputs, f"It takes: {', '.join(self.inputs) or 'nothing'}.")
+            raise TypeError(f"{self.step.__name__}() has no input {name!r}. {fix}")
+        for name, field in self.inputs.items():
+            if given.setdefault(name, field.default) is ...:
+                raise TypeError(f"{self.step.__name__}() is missing its required input {name!r}.")
+
+    def group(
+        self,
+        full_name: str,
+        name: str,
+        given: Mapping[str, Any],
+        resources: Resources | None,
+        parent: Execution | None,
+    ) -> Group:
+        """The group for one call. The root step has no `parent`."""
+        inputs: dict[str, Any] = {}
+        hashed: list[object] = [self.digest]
+        keys: list[Key] = []
+        files = parent.files if parent else []
+        files[:] = self.own_files
+        for attribute, field in self.inputs.items():
+            identity = value = given[attribute]
+            kind = type(value)
+            if kind in PROMISES and type(value._sent_as_()) is PendingOutput:
+                identity = value = value._key_
+                keys.append(value)
+            elif field.prepares or not (
+                (kind is int and -_INT64 < value < _INT64)
+                or (kind is str and len(value) < _MAX_PLAIN_TEXT and value.isascii())
+                or (kind is float and value - value == 0)  # JSON has no infinity or NaN
+                or kind is bool
+                or value is None
+            ):
+                value = field.pack(self.root, full_name, value)
+                keys += value.needs
+                if 0 < len(value.data) < _MAX_SHOWN and not value.needs:
+                    value.json = as_json(given[attribute], _MAX_SHOWN)
+                identity = [self._digest(field, given[attribute], value)]
+            inputs[attribute] = value
+            hashed.append(identity)
+        return Group(
+            full_name,
+            STEP_ENTRY,
+            Raw(_encode(StepCall(self.reference, name, inputs))),
+            folder_of(full_name),
+            needs=needs_of(keys, parent.products if parent else ()) if keys else (),
+            resources=resources or self.resources,
+            fingerprint=fingerprint_plain(hashed),
+            **input_file_fields(self.root, files) if files else {},
+            kind=self.kind,
+            cap=self.cap,
+            spawns=self.step._spawns_,
+            grows=True,
+            relays=True,
+            origin=self.origin,
+        )
+
+    def _digest(self, field: Field, obj: object, value: Value) -> str:
+        """An input's fingerprint. It is cached by the packed bytes, as many children may get one object."""
+        content = value.blob or value.data
+        if content not in self.digests:
+            if len(self.digests) > 256:
+                self.digests.clear()
+            self.digests[content] = fingerprint(field.sendable(obj), self.root)
+        return self.digests[content]
+
+
+_template_of: Callable[..., StepTemplate] = lru_cache(maxsize=1024)(StepTemplate)
+
+
+def _class_setting(step: type, name: str, kind: type, default: object) -> Any:
+    """A class attribute such as `resources`, checked for its type."""
+    value = getattr(step, name)
+    if isinstance(value, Field):  # an input that happens to have the name
+        return default
+    if not isinstance(value, kind):
+        raise TypeError(f"{step.__name__}.{name} must be {kind.__name__}, but is {type(value).__name__}.")
+    return value
+
+
+def _store_class(root: str, step: type) -> str:
+    """Store a step class that workers cannot import, and return the name of its blob."""
+    try:
+        return store_blob(root, [msgpack.encode(pack(root, step))])
+    except Unsendable as error:
+        raise TypeError(
+            f"The step class {step.__name__} cannot be sent, because of something that it uses: {error}. "
+            "Define it at the top level of a file."
+        ) from None
+
+
+def save_package_digests(root: str, digests: Mapping[str, str]) -> None:
+    """Record the digest of each `Package` class's files, by the class's name."""
+    write_whole(_package_digests_path(root), [msgpack.encode(digests)])
+    _package_digests.cache_clear()
+
+
+def _package_digests_path(root: str) -> str:
+    return f"{Layout(root).workflow}/packages.msgpack"
+
+
+@lru_cache(maxsize=1)
+def _package_digests(root: str) -> dict[str, str]:
+    with open(_package_digests_path(root), "rb") as file:
+        return msgpack.decode(file.read(), type=dict[str, str])
+
+
+def packages_digest(root: str, step: type) -> str:
+    """The digest of the FlowIR packages that a step runs, or may create steps to run."""
+    digests = sorted(_package_digests(root).items())
+    return "".join(digest for name, digest in digests if name == step.__name__ or attribute_uses(step, name))
+
+
+# In the worker: running a step
+
+
+def run_step(ctx: Context) -> Outcome | None:
     """The entry of every step."""
-    return perform(ctx, _execute)
+    return execute_task(ctx, _execute)
 
 
 def _execute(execution: Execution) -> Outcome | None:
+    """Make the step with its inputs, call its `execute`, and check that it assigned every output."""
     ctx = execution.ctx
     call = decode_call(ctx.group.payload)
-    step_class = find_step(ctx.root, call.step)
+    step_class = _find_class(ctx.root, call.step)
     inputs, outputs = fields_of(step_class)
     step = object.__new__(step_class)
     state = step.__dict__
@@ -154,3 +331,17 @@ def _show_logging(root: str) -> None:
         if not logging.root.handlers and logging.root.level == logging.WARNING and logging.lastResort:
             logging.root.setLevel(logging.INFO)
             logging.lastResort.setLevel(logging.NOTSET)
+
+
+@lru_cache(maxsize=1024)
+def _find_class(root: str, reference: str) -> Any:
+    """The class that `StepCall.step` names."""
+    module, colon, name = reference.partition(":")
+    if not colon:
+        with open(blob_path(root, reference), "rb") as file:
+            return unpack(root, msgpack.decode(file.read(), type=Value))
+    __import__(module)
+    found = sys.modules[module]
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found

@@ -29,7 +29,7 @@ class Type:
 
 
 class _Serialized:
-    """Unpickles as the value."""
+    """Pickles a value through its Type's `_serialize`, and unpickles as the value itself."""
 
     def __init__(self, kind: Any, value: object) -> None:
         self.kind, self.value = kind, value
@@ -50,6 +50,8 @@ def _is_custom(kind: Any) -> bool:
 
 
 class _Generic:
+    """The base of Freyja's `List`, `Dict` and `Optional`. Subscripting one makes a subclass."""
+
     origin: ClassVar[Any]
     args: ClassVar[tuple[Any, ...]] = ()
 
@@ -87,13 +89,13 @@ class Optional(_Generic):
 
 
 @lru_cache(maxsize=1024)
-def shape(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+def origin_and_args(kind: Any) -> tuple[Any, tuple[Any, ...]]:
     """A type's class, or Union or Literal, and its parameters. What cannot be checked is `object`."""
     if isinstance(kind, type) and typing.get_origin(kind) is None and issubclass(kind, _Generic):
         return kind.origin if kind.args or kind is not Optional else object, kind.args
     origin, args = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin is typing.Annotated:
-        return shape(args[0])
+        return origin_and_args(args[0])
     if origin in (Union, UnionType, Literal):
         return Literal if origin is Literal else Union, args
     if typing.is_typeddict(origin):
@@ -109,12 +111,13 @@ def type_name(kind: Any) -> str:
 
 
 def is_optional(kind: Any) -> bool:
-    origin, args = shape(kind)
+    origin, args = origin_and_args(kind)
     return origin is Union and NoneType in args
 
 
 def without_none(kind: Any) -> Any:
-    others = [each for each in shape(kind)[1] if each is not NoneType]
+    """T for Optional[T], and any other type as it is."""
+    others = [each for each in origin_and_args(kind)[1] if each is not NoneType]
     return others[0] if is_optional(kind) and len(others) == 1 else kind
 
 
@@ -127,7 +130,7 @@ def _map(kind: Any, value: Any, change: Callable[[Any, Any], Any]) -> Any:
     if value is None or type(value) in PROMISES:
         return value
     kind = without_none(kind)
-    origin, args = shape(kind)
+    origin, args = origin_and_args(kind)
     if origin is Union:
         return value
     if args and type(value) is dict:
@@ -139,12 +142,14 @@ def _map(kind: Any, value: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 
 def _item_types(origin: Any, args: tuple[Any, ...], value: Collection[Any]) -> Collection[Any]:
+    """The declared type of each item of a list, tuple or set."""
     return args if origin is tuple and len(args) == len(value) and ... not in args else args[:1] * len(value)
 
 
 @lru_cache(maxsize=1024)
 def needs_preparing(kind: Any) -> bool:
-    origin, args = shape(kind)
+    """Whether a type has a File or a class with its own `_serialize` in it, at any depth."""
+    origin, args = origin_and_args(kind)
     return origin is not Literal and (any(map(needs_preparing, args)) or _is_custom(origin))
 
 
@@ -170,10 +175,10 @@ def prepared(kind: Any, value: object) -> Any:
 
 
 def mismatch(kind: Any, value: Any) -> str:
-    """Why a value is not of a type, like `str 'a' at [2]`; or nothing. Promises in it pass."""
+    """Why a value is not of a type, like `str 'a' at [2]`, or "" if it is. Promises in it pass."""
     if type(value) is kind or type(value) in PROMISES:
         return ""
-    origin, args = shape(kind)
+    origin, args = origin_and_args(kind)
     if origin is Union:
         reasons = [mismatch(each, value) for each in args]
         return max(reasons, key=len) if all(reasons) else ""
@@ -205,4 +210,4 @@ def _is_instance(value: object, kind: type) -> bool:
         return isinstance(value, family)
     if kind is bool:
         return type(value).__name__ in ("bool", "bool_")  # NumPy's
-    return _is_custom(kind) and value is not None  # its own `_serialize` is the judge
+    return _is_custom(kind) and value is not None  # its own `_serialize` will check it

@@ -1,20 +1,32 @@
-"""Waiting on purpose: for given promises, or for whichever is next."""
+"""Explicit ways to collect children's results: `wait`, `as_completed` and `gather`."""
 
 from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, overload
 
-from hpcflow.graph.values import END, Key, Missing
-from hpcflow.pytask.pickling import ATOMS, pack
-from hpcflow.steps.execution import current, failure
+from hpcflow.graph.context import Context
+from hpcflow.graph.outcomes import Outcome
+from hpcflow.graph.values import END, Key, Missing, walk_promises
+from hpcflow.pytask.pickling import ATOMS, Unsendable, pack, unpack
+from hpcflow.steps.execution import (
+    Execution,
+    create_internal_task,
+    current,
+    execute_task,
+    internal_task_arguments,
+    step_failed,
+)
 from hpcflow.steps.fields import fields_of
-from hpcflow.steps.promise import PROMISES, value_of
+from hpcflow.steps.promise import PROMISES, promise_of, value_of
 from hpcflow.steps.step import Step
+from hpcflow.util.errors import HpcflowError
 
+K = TypeVar("K")
 T = TypeVar("T")
+_GATHERED = "survivors"  # the output of a gather's task
 
 
 def wait(promised: T) -> T:
@@ -23,28 +35,28 @@ def wait(promised: T) -> T:
     A step, alone or in a list, tuple or dict, is returned once it has ended and its outputs are there.
     Raises StepFailed if that will never be.
     """
-    return _plain(promised)  # type: ignore[no-any-return]
+    return _resolved(promised)  # type: ignore[no-any-return]
 
 
-def _plain(obj: Any) -> Any:
+def _resolved(obj: Any) -> Any:
     kind, execution = type(obj), current()
     if kind in PROMISES or kind in ATOMS:
         return value_of(obj)
     if kind is list or kind is tuple:
         execution.unwatched += [key for item in obj if issubclass(type(item), Step) for key in _keys_of(item)]
-        return kind([_plain(item) for item in obj])
+        return kind([_resolved(item) for item in obj])
     if kind is dict:
-        return dict(zip(_plain(list(obj)), _plain(list(obj.values())), strict=True))
+        return dict(zip(_resolved(list(obj)), _resolved(list(obj.values())), strict=True))
     if issubclass(kind, Step):
-        for value in execution.closure(_keys_of(obj)).values():
+        for value in execution.delivered_with_promises(_keys_of(obj)).values():
             if isinstance(value, Missing):
-                raise failure(value)
+                raise step_failed(value)
         return obj
     return execution.load(pack(execution.root, obj))
 
 
 def _keys_of(item: Any) -> list[Key]:
-    """A step has finished once it has ended and its outputs have values, even those of its children."""
+    """The values that must exist for an item to have finished: for a step, its end and all its outputs."""
     if type(item) in PROMISES:
         return [item._key_]
     if isinstance(item, Step):
@@ -70,37 +82,38 @@ class as_completed(Generic[T]):
             raise TypeError("as_completed takes steps or their outputs, but got a dict. Give its .values().")
         self._execution = current()
         self._allowance = allow_failed
-        self._awaited: dict[Key, list[tuple[int, list[Key], T]]] = {}  # by the value that each lacks
-        self._finished: list[tuple[int, int, list[Key], T]] = []  # a heap
+        self._awaited: dict[
+            Key, list[tuple[int, list[Key], T]]
+        ] = {}  # unfinished items, by a value that each lacks
+        self._finished: list[tuple[int, int, list[Key], T]] = []  # a heap, in order of finishing
         self._added = self._taken = 0
         self._unread, self._at_once = iter(items), at_once
-        self._noticed = len(self._execution.arrivals)
-        self._in_step = True  # the head has answered since the last addition
-        self._top_up()
+        self._arrivals_seen = len(self._execution.arrivals)
+        self._up_to_date = True  # the head has answered since values were last asked for
+        self._refill()
 
-    def _top_up(self) -> None:
-        room = self._at_once and max(0, self._at_once - (self._added - self._taken))
-        for item in islice(self._unread, room):
+    def _refill(self) -> None:
+        """Add further items, as far as `at_once` allows."""
+        free = self._at_once and max(0, self._at_once - (self._added - self._taken))
+        for item in islice(self._unread, free):
             self.add(item)
 
     def add(self, item: T) -> None:
+        """Add a step or a promise to those that are awaited."""
         self._added += 1
-        self._place(self._added, _keys_of(item), item)
+        self._track(self._added, _keys_of(item), item)
 
-    def _place(self, number: int, own: list[Key], item: T) -> None:
-        """An output that holds promises has finished when the last of them has."""
-        values = self._execution.ctx.values
-        keys, seen = list(own), set(own)
-        for key in keys:
-            inner = getattr(values.get(key), "needs", ())
-            keys += [other for other in inner if other not in seen]
-            seen.update(inner)
-        if lacking := [key for key in keys if key not in values]:
-            self._awaited.setdefault(lacking[-1], []).append((number, own, item))
+    def _track(self, number: int, own: list[Key], item: T) -> None:
+        """File an item as finished or awaited. An output has finished when all the promises in it have."""
+        found = dict(walk_promises(own, self._execution.ctx.values.get))
+        if lacking := [key for key, value in found.items() if value is None]:
+            # The first is a step's end or an output's newest promise, and so the likeliest to come last.
+            self._awaited.setdefault(lacking[0], []).append((number, own, item))
             self._execution.unwatched += lacking
-            self._in_step = False
+            self._up_to_date = False
         else:
-            heapq.heappush(self._finished, (max(values[key].order for key in keys), number, own, item))
+            order = max(value.order for value in found.values() if value is not None)
+            heapq.heappush(self._finished, (order, number, own, item))
 
     def __iter__(self) -> as_completed[T]:
         return self
@@ -108,14 +121,14 @@ class as_completed(Generic[T]):
     def __next__(self) -> T:
         execution = self._execution
         while True:
-            self._top_up()
-            for key in execution.arrivals[self._noticed :]:
+            self._refill()
+            for key in execution.arrivals[self._arrivals_seen :]:
                 for waiting in self._awaited.pop(key, ()):
-                    self._place(*waiting)
-            self._noticed = len(execution.arrivals)
-            if self._awaited and not (self._finished and self._in_step):
+                    self._track(*waiting)
+            self._arrivals_seen = len(execution.arrivals)
+            if self._awaited and not (self._finished and self._up_to_date):
                 # In a replay, one that was just added may have finished before any that are here.
-                self._in_step = True
+                self._up_to_date = True
                 execution.wait(self._finished[0][2] if self._finished else ())
             elif not self._finished:
                 raise StopIteration
@@ -126,6 +139,7 @@ class as_completed(Generic[T]):
                     return item
 
     def _is_left_out(self, keys: list[Key]) -> bool:
+        """Whether an item was cancelled by this step, or failed within the allowance, which it then uses."""
         execution, name = self._execution, keys[0][0]
         if name in execution.cancelled:
             return True
@@ -134,3 +148,52 @@ class as_completed(Generic[T]):
             self._allowance -= 1
             execution.ctx.tolerate([name, *failed])
         return bool(failed)
+
+
+@overload
+def gather(items: Mapping[K, T], *, allow_failed: int = 0) -> dict[K, T]: ...  # type: ignore[overload-overlap]
+@overload
+def gather(items: Iterable[T], *, allow_failed: int = 0) -> list[T]: ...
+def gather(items: Any, *, allow_failed: int = 0) -> Any:
+    """A promise of the items whose steps succeed, as a dict or a list. It does not wait.
+
+    An item is a promise, or anything that holds promises. Up to `allow_failed` items may fail: the run
+    can still succeed, and `resume` leaves them be.
+    """
+    keyed = isinstance(items, Mapping)
+    pairs = list(items.items() if keyed else enumerate(items))
+    try:
+        name = create_internal_task(
+            current(), "steps.gather", (pairs, keyed, int(allow_failed)), tolerant=True
+        )
+    except Unsendable as error:
+        raise TypeError(f"An item of gather() cannot be sent: {error}.") from None
+    return promise_of((name, _GATHERED))
+
+
+def run_gather(ctx: Context) -> Outcome | None:
+    """The entry of the internal task that `gather` creates."""
+    return execute_task(ctx, _gather_successes)
+
+
+def _gather_successes(execution: Execution) -> None:
+    """Output the items whose steps succeeded. They stay promises, so no value is loaded here."""
+    root = execution.root
+    pairs, keyed, allowed = unpack(root, internal_task_arguments(execution), promise_of)
+    succeeded, blamed, tolerated = {}, [], []
+    for label, item in pairs:
+        keys = pack(root, item).needs
+        if failed := execution.failures([*keys, *((producer, END) for producer, _ in keys)]):
+            blamed.append(failed[0])
+            tolerated += [*failed, *(producer for producer, _ in keys)]
+        else:
+            succeeded[label] = item
+    if len(blamed) > allowed:
+        raise HpcflowError(
+            f"{len(blamed):,} of the {len(pairs):,} items of gather() failed, "
+            f"and allow_failed is {allowed:,}: {', '.join(blamed[:10])}{', ...' if blamed[10:] else '.'}"
+        )
+    if tolerated:
+        execution.ctx.tolerate(dict.fromkeys(tolerated))
+    kept = succeeded if keyed else list(succeeded.values())
+    execution.set_output(_GATHERED, pack(root, kept, listed=True))

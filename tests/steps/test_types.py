@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcflow import Dict, File, List, Optional
-from hpcflow.steps.naming import Names, folder_of
+from hpcflow.steps.naming import ChildNames, folder_of
 from hpcflow.steps.parsing import parse
 from hpcflow.steps.types import mismatch
 
@@ -77,8 +77,8 @@ NAMES = st.lists(st.text('ab."/', max_size=4), unique=True, max_size=6)
 
 @given(NAMES, NAMES)
 def test_full_names_and_folders_never_clash(children, grandchildren):
-    parents = list(map(Names("main").claim, children))
-    names = parents + [name for parent in parents for name in map(Names(parent).claim, grandchildren)]
+    parents = list(map(ChildNames("main").claim, children))
+    names = parents + [name for parent in parents for name in map(ChildNames(parent).claim, grandchildren)]
     folders = {folder_of(name) for name in names}
     assert len(folders) == len(names)
     assert all(folder.count("/") == 2 for folder in folders)
