@@ -8,14 +8,23 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Raw, json
 
-from hpcflow.branching import payloads
 from hpcflow.branching.evaluation import Evaluation
 from hpcflow.branching.groups import BESIDE_THE_HEAD
+from hpcflow.branching.inspection import Inspection, plan_of
 from hpcflow.branching.loading import find_roots, read_project
-from hpcflow.branching.mistakes import blame
-from hpcflow.branching.plans import plan_of
-from hpcflow.branching.seeds import Seed, sealed
-from hpcflow.branching.survey import Survey
+from hpcflow.branching.mistakes import with_subject
+from hpcflow.branching.roots import NamedItem, with_packed_arguments
+from hpcflow.branching.tasks import (
+    CALL,
+    EVALUATE,
+    EVALUATOR,
+    GATHER,
+    GENERATE,
+    RESULTS,
+    RETURN,
+    CallPayload,
+    GatherPayload,
+)
 from hpcflow.branching.workflows import structure_of
 from hpcflow.graph.front_end import Conclusion, Request, RunProgress
 from hpcflow.graph.model import NULL, Group
@@ -29,24 +38,29 @@ _MAX_RESULTS = 40
 
 
 class BranchingWorkflow:
+    """A file's root workflows, checked and ready to install."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._sources = read_project(request.source, request.cwd)
-        self.roots: list[Seed] = find_roots(import_script(self._sources), request.source, request.settings)
-        self.survey = Survey(root for _, root in self.roots)
-        if self.survey.errors:
-            raise InputError(*self.survey.errors)
+        self.roots: list[NamedItem] = find_roots(
+            import_script(self._sources), request.source, request.settings
+        )
+        self.inspection = Inspection(root for _, root in self.roots)
+        if self.inspection.errors:
+            raise InputError(*self.inspection.errors)
         stem = os.path.basename(request.source).removesuffix(".py")
         self.name = structure_of(self.roots[0].item).name if stem == "workflow" else stem
-        self.warnings: Sequence[str] = [str(doubt) for doubt in self.survey.doubts]
+        self.warnings: Sequence[str] = [str(warning) for warning in self.inspection.warnings]
 
     def outline(self) -> Sequence[Group]:
+        """The tasks up to the first conditions and generators."""
         with working_in(self._request.cwd), contextlib.closing(Evaluation("", self.roots)) as evaluation:
             groups = [group for batch in evaluation.advance() for group in batch]
-        return [*groups, self._evaluator(NULL)] if evaluation.exchange.unanswered else groups
+        return [*groups, self._evaluator(NULL)] if evaluation.requests.outstanding else groups
 
     def plan(self) -> Mapping[str, object]:
-        return plan_of(self.roots, self.survey)
+        return plan_of(self.roots, self.inspection)
 
     def check(self, programs: bool = True) -> None:
         """Tasks name no input files or programs that could be checked."""
@@ -58,9 +72,9 @@ class BranchingWorkflow:
         self._sources.save(root)
         source = self._request.source
         try:
-            roots = pack(root, [sealed(root, seed) for seed in self.roots])
+            roots = pack(root, [with_packed_arguments(root, named) for named in self.roots])
         except InputError as error:
-            raise InputError(*blame(error, "workflow(runner)", source)) from None
+            raise InputError(*with_subject(error, "workflow(runner)", source)) from None
         except Unsendable as error:
             raise InputError(Problem(f"its workflows cannot be sent: {error}.", "", source)) from None
         return [self._evaluator(Raw(json.encode(roots)))]
@@ -69,9 +83,10 @@ class BranchingWorkflow:
         return [self._evaluator(NULL)]
 
     def _evaluator(self, payload: Raw) -> Group:
+        """The group of the hidden task that creates all others."""
         return Group(
-            payloads.EVALUATOR,
-            payloads.EVALUATE,
+            EVALUATOR,
+            EVALUATE,
             payload,
             folder="evaluation",
             resources=BESIDE_THE_HEAD,
@@ -104,7 +119,7 @@ def observe(root: str, progress: RunProgress) -> None:
 
 def result_names(progress: RunProgress) -> list[str]:
     """The tasks whose outputs are the run's results."""
-    listed = progress.value((payloads.EVALUATOR, payloads.RESULTS))
+    listed = progress.value((EVALUATOR, RESULTS))
     return json.decode(listed.json, type=list[str]) if isinstance(listed, Value) else []
 
 
@@ -112,7 +127,7 @@ def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
     lines = [
         f"{name} = {json.format(bytes(value.json).decode(), indent=0)}"
         for name in result_names(progress)
-        if isinstance(value := progress.value((name, payloads.RETURN)), Value) and value.json != NULL
+        if isinstance(value := progress.value((name, RETURN)), Value) and value.json != NULL
     ]
     if len(lines) > _MAX_RESULTS:
         lines[_MAX_RESULTS:] = [
@@ -122,14 +137,14 @@ def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
 
 
 def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
-    if group.entry in (payloads.CALL, payloads.GENERATE):
-        call = json.decode(group.payload, type=payloads.Call)
+    if group.entry in (CALL, GENERATE):
+        call = json.decode(group.payload, type=CallPayload)
         # An argument may itself be called "run".
         arguments = {
             f"{key}=" if key == "run" else key: call.operands[at].text for key, at in call.arguments.items()
         }
         return {"run": call.target, **arguments}
-    if group.entry == payloads.GATHER:
-        patterns = json.decode(group.payload, type=payloads.Gathering).patterns
+    if group.entry == GATHER:
+        patterns = json.decode(group.payload, type=GatherPayload).patterns
         return {"run": "gather", "patterns": " ".join(patterns)}
-    return {"run": "the workflow's control flow" if group.entry == payloads.EVALUATE else ""}
+    return {"run": "the workflow's control flow" if group.entry == EVALUATE else ""}

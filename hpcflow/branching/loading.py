@@ -11,11 +11,10 @@ from types import ModuleType
 
 from msgspec import DecodeError, json
 
-from hpcflow.branching.mistakes import place, users
-from hpcflow.branching.references import brief
-from hpcflow.branching.roots import Runner
-from hpcflow.branching.seeds import Seed, clashes
-from hpcflow.branching.targets import TASKS
+from hpcflow.branching.mistakes import call_user_code, file_and_line
+from hpcflow.branching.references import short_repr
+from hpcflow.branching.roots import NamedItem, Runner, name_clashes
+from hpcflow.branching.tasks import TASKS
 from hpcflow.branching.workflows import arguments_of, known_variables, structure_of, supplied
 from hpcflow.pytask.sources import Sources, read_sources
 from hpcflow.util.errors import InputError, Problem, did_you_mean
@@ -36,11 +35,12 @@ def read_project(script: str, cwd: str) -> Sources:
 
 
 def _refuse_taskblaster(sources: Sources) -> None:
+    """Raise InputError if the workflow file or tasks.py still imports TaskBlaster."""
     problems = [
         Problem(
             "this imports TaskBlaster itself.",
             "Write `import hpcflow.branching as tb`.",
-            place(path, text.count(b"\n", 0, found.start()) + 1),
+            file_and_line(path, text.count(b"\n", 0, found.start()) + 1),
         )
         for path, text in sources.files.items()
         if path in (sources.script, sources.find_module(TASKS))
@@ -50,16 +50,16 @@ def _refuse_taskblaster(sources: Sources) -> None:
         raise InputError(*problems)
 
 
-def find_roots(script: ModuleType, source: str, settings: Mapping[str, str]) -> list[Seed]:
+def find_roots(script: ModuleType, source: str, settings: Mapping[str, str]) -> list[NamedItem]:
     """Call the file's `workflow(runner)`, and give its roots the variables from the command line."""
     fix = "Write `def workflow(runner): runner.run_workflow(MyWorkflow(...))`."
     define = getattr(script, "workflow", None)
     if not callable(define):
         raise InputError(Problem("it has no function `workflow`.", fix, source))
-    roots: list[Seed] = []
+    roots: list[NamedItem] = []
     token = supplied.set(settings)
     try:
-        users(define, Runner(roots))
+        call_user_code(define, Runner(roots))
     except InputError as error:
         raise InputError(*(each._replace(where=each.where or source) for each in error.problems)) from None
     finally:
@@ -71,9 +71,10 @@ def find_roots(script: ModuleType, source: str, settings: Mapping[str, str]) -> 
     return roots
 
 
-def _name_problems(roots: Sequence[Seed], source: str) -> Iterator[Problem]:
+def _name_problems(roots: Sequence[NamedItem], source: str) -> Iterator[Problem]:
+    """The first clash between the names of the roots' tasks, if there is one."""
     names = (f"{name}/{member}".lstrip("/") for name, root in roots for member in structure_of(root).members)
-    for first, second in clashes(names):
+    for first, second in name_clashes(names):
         cause = f"two root workflows both have {first!r}."
         if first != second:
             cause = f"{second!r} would be in the folder of {first!r}."
@@ -83,7 +84,8 @@ def _name_problems(roots: Sequence[Seed], source: str) -> Iterator[Problem]:
         return
 
 
-def _apply(settings: Mapping[str, str], roots: Sequence[Seed]) -> Iterator[Problem]:
+def _apply(settings: Mapping[str, str], roots: Sequence[NamedItem]) -> Iterator[Problem]:
+    """Give each --set value to the roots that have that variable, and yield the problems."""
     for key, text in settings.items():
         holders = [root for _, root in roots if key in structure_of(root).variables]
         if not holders:
@@ -111,7 +113,7 @@ def _parse(text: str, present: object) -> object:
     value = _literal(text)
     for sort in (int | float, list | tuple, dict):
         if isinstance(present, sort) and not isinstance(value, sort | None):
-            raise ValueError(f"{text!r} is not a value like the present one, {brief(present)}.")
+            raise ValueError(f"{text!r} is not a value like the present one, {short_repr(present)}.")
     return value
 
 

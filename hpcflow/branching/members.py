@@ -1,28 +1,79 @@
-"""What a workflow class holds, and the decorators that make it."""
+"""What a workflow class holds, the decorators that make it, and the nodes that its methods return."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic, Literal, NamedTuple, TypeVar, overload
+from typing import Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar, overload
 
-from hpcflow.branching.mistakes import Mistake, caller, place
-from hpcflow.branching.nodes import Node, checked_resources
-from hpcflow.branching.references import Reference, brief
+from hpcflow.branching.mistakes import Mistake, caller, file_and_line
+from hpcflow.branching.references import Reference, short_repr
 from hpcflow.graph.resources import Resources
 
+P = ParamSpec("P")
+T_co = TypeVar("T_co", covariant=True)
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 M = TypeVar("M", bound="Member[Any]")
+Target = str | Callable[..., Any]
 Kind = Literal["task", "subworkflow", "generator"]
 
-ENTRY = "entry"
+ENTRY = "entry"  # the branch where control starts
 INIT = "init"  # the task in which a generator's function runs
-REQUIRED: Any = ...
-GENERATES = "_generates_tasks_"
+REQUIRED: Any = ...  # the default of a variable that has none
+GENERATES = "_generates_tasks_"  # the attribute that marks a generator's function
+
+
+class Node(Generic[T_co]):
+    """A function and the arguments to call it with."""
+
+    def __init__(self, target: Target, arguments: dict[str, Any], resources: Resources | None = None) -> None:
+        self.target = target
+        self.arguments = arguments
+        self.resources = resources
+
+    def with_resources(self, resources: Resources) -> Node[T_co]:
+        """The same call with its own resources, which replace those of its `@tb.task`."""
+        return Node(self.target, self.arguments, checked_resources(resources))
+
+    @property
+    def label(self) -> str:
+        """The target's name, for messages and views."""
+        if isinstance(self.target, str):
+            return self.target
+        return str(getattr(self.target, "__name__", type(self.target).__name__))
+
+    def __repr__(self) -> str:
+        return f"tb.node({self.label!r}, ...)"
+
+
+@overload
+def node(target: str, /, **kwargs: object) -> Node[Any]: ...
+@overload
+def node(target: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Node[T]: ...
+def node(target: Target, /, *args: object, **kwargs: object) -> Node[Any]:
+    """Describe a call of a function in tasks.py, of "package.module.function", or of a function object."""
+    if type(target) is Reference or not (isinstance(target, str) or callable(target)):
+        cause = f"the target of tb.node must be a function or its name, not {short_repr(target)}."
+        raise Mistake(cause, 'Write tb.node("function", x=...), or tb.node(function, x=...).', caller())
+    described: Node[Any] = Node(target, kwargs)
+    if args:
+        fix = f"Name each one: tb.node({described.label!r}, name={short_repr(args[0])})."
+        raise Mistake("tb.node takes its function's arguments by keyword only.", fix, caller())
+    return described
+
+
+def checked_resources(resources: object) -> Resources | None:
+    if resources is None or isinstance(resources, Resources):
+        return resources
+    fix = 'Write it like tb.Resources(cpus=8, memory="16G", time="2h").'
+    raise Mistake(f"{short_repr(resources)} is not a Resources object.", fix, caller())
 
 
 class Attribute(Generic[T]):
-    """Read from a workflow, it is a reference. Type checkers see the value that it will have."""
+    """A variable or member of a workflow class.
+
+    Reading it from an instance gives a reference. Type checkers see the value that it will have.
+    """
 
     name = ""
 
@@ -35,6 +86,8 @@ class Attribute(Generic[T]):
 
 
 class Variable(Attribute[Any]):
+    """An input of a workflow, from `tb.var`."""
+
     def __init__(self, default: object) -> None:
         self.default = default
 
@@ -61,14 +114,14 @@ class Member(Attribute[T]):
 
     def __init__(self, kind: Kind, method: Callable[[Any], object]) -> None:
         if isinstance(method, Member) or not callable(method):
-            cause = f"a {kind} is made from a plain method, not from {brief(method)}."
+            cause = f"a {kind} is made from a plain method, not from {short_repr(method)}."
             fix = "Use one of @tb.task, @tb.define, @tb.subworkflow or a generator, right above the method."
             raise Mistake(cause, fix, caller())
         self.kind = kind
         self.method = method
         self.results: dict[str, tuple[str, ...]] = {}  # a generator's, with their patterns
         code = getattr(method, "__code__", None)
-        self.origin = place(code.co_filename, code.co_firstlineno) if code else caller()
+        self.origin = file_and_line(code.co_filename, code.co_firstlineno) if code else caller()
 
     def __repr__(self) -> str:
         return f"the {self.kind} {getattr(self.method, '__qualname__', self.name)}"
@@ -120,7 +173,7 @@ def dynamical_workflow_generator(
     patterns = {}
     for name, given in (results or {}).items():
         if not isinstance(name, str) or name in (INIT, "", ".", "..") or "/" in name:
-            raise Mistake(f"{brief(name)} cannot be the name of a generator's result.", fix, caller())
+            raise Mistake(f"{short_repr(name)} cannot be the name of a generator's result.", fix, caller())
         patterns[name] = tuple(given) if isinstance(given, list | tuple | set) else (given,)
         if not all(isinstance(pattern, str) for pattern in patterns[name]):
             raise Mistake(f"the result {name!r} needs a pattern, or a list of patterns.", fix, caller())
@@ -141,6 +194,7 @@ def dynamical_workflow_generator_task(function: F) -> F:
 
 
 def _runnable(kind: Kind, resources: object, tags: Collection[str]) -> Callable[[Any], Member[Any]]:
+    """The decorator that makes a task or a generator of a method."""
     checked = checked_resources(resources)
 
     def decorate(method: Any) -> Member[Any]:
@@ -189,11 +243,12 @@ def fixedpoint(member: M) -> M:
 def _check_names(decorator: str, names: Sequence[object]) -> None:
     for name in names:
         if not (isinstance(name, str) and name):
-            cause = f"@tb.{decorator} needs the name of a branch, in quotes, not {brief(name)}."
+            cause = f"@tb.{decorator} needs the name of a branch, in quotes, not {short_repr(name)}."
             raise Mistake(cause, "", caller())
 
 
 def _control(decorator: str, **settings: object) -> Callable[[M], M]:
+    """A decorator that sets these control-flow attributes on a member."""
     where = caller()
 
     def decorate(member: M) -> M:

@@ -23,7 +23,7 @@ class Mistake(InputError):
         super().__init__(Problem(cause, fix, where))
 
 
-class Invalid(InputError):
+class FatalMistake(InputError):
     """A mistake that stops a workflow from loading, even in a branch that may never be visited."""
 
 
@@ -32,19 +32,21 @@ def caller() -> str:
     frame: FrameType = sys._getframe(1)
     while frame.f_back and os.path.dirname(frame.f_code.co_filename) == _HERE:
         frame = frame.f_back
-    return place(frame.f_code.co_filename, frame.f_lineno)
+    return file_and_line(frame.f_code.co_filename, frame.f_lineno)
 
 
-def place(file: str, line: int) -> str:
+def file_and_line(file: str, line: int) -> str:
+    """ "file:line", with the file relative to the launch directory if it is in it."""
     code = active_code()
     return f"{file.removeprefix(f'{code.sources.cwd}/') if code else file}:{line}"
 
 
-def blame(error: InputError, subject: str, origin: str) -> list[Problem]:
+def with_subject(error: InputError, subject: str, origin: str) -> list[Problem]:
+    """An error's problems, each starting with `subject`, and located at `origin` if it has no place."""
     return [Problem(f"{subject}: {cause}", fix, where or origin) for cause, fix, where in error.problems]
 
 
-def users(function: Callable[..., T], *args: object) -> T:
+def call_user_code(function: Callable[..., T], *args: object) -> T:
     """Call code that describes a workflow. What it raises becomes a Mistake at the user's own line."""
     try:
         return function(*args)
@@ -56,8 +58,8 @@ def users(function: Callable[..., T], *args: object) -> T:
         code, where, trace = active_code(), "", error.__traceback__
         while trace:
             if code and (file := trace.tb_frame.f_code.co_filename) in code.sources.files:
-                where = place(file, trace.tb_lineno)
+                where = file_and_line(file, trace.tb_lineno)
             trace = trace.tb_next
         if isinstance(error, SyntaxError) and error.filename and error.lineno:
-            where = place(error.filename, error.lineno)
+            where = file_and_line(error.filename, error.lineno)
         raise Mistake(f"{type(error).__name__}: {error}", "", where) from None

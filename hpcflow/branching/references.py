@@ -6,43 +6,46 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, Literal, NoReturn
 
-from hpcflow.branching.mistakes import Mistake, caller
-from hpcflow.branching.plain import Recipe
+from hpcflow.branching.mistakes import Mistake, call_user_code, caller
 from hpcflow.pytask.pickling import PendingOutput
 
-Step = tuple[Literal["attribute", "item", "call"], Any]
+# One thing done to a reference, with its operand: `.name`, `[key]` or `(args, kwargs)`.
+Access = tuple[Literal["attribute", "item", "call"], Any]
 
 _USE_IF = "Move the test into a task, and choose a branch from its result with @tb._if."
 _USE_TASK = "Pass the reference to tb.node(...) and do this in the task's function."
 _USE_GENERATOR = "Index it, or make a task for each item with @tb.dynamical_workflow_generator."
 
-_brief = reprlib.Repr()
-_brief.maxstring, _brief.maxother = 80, 120
+_short_repr = reprlib.Repr()
+_short_repr.maxstring, _short_repr.maxother = 80, 120
 
 # While an object is being packed: the references met in it, by id, each with its number.
-holes: ContextVar[dict[int, tuple[int, Reference]]] = ContextVar("holes")
+packed_references: ContextVar[dict[int, tuple[int, Reference]]] = ContextVar("packed_references")
 
 
-def brief(value: object) -> str:
+def short_repr(value: object) -> str:
     """A short `repr` that is the same in every process."""
-    return re.sub(r" at 0x[0-9a-f]+", "", _brief.repr(value))
+    return re.sub(r" at 0x[0-9a-f]+", "", _short_repr.repr(value))
 
 
 class Reference:
     """A value that does not exist yet. Every attribute, item and call gives a new reference.
 
     It starts at a member or variable of `_owner_`, or, for a Phi, at one of several arguments.
-    The odd field names leave all usual ones to the value.
+    Its own attributes start and end with an underscore, so that they hide none of the value's.
     """
 
-    __slots__ = ("_owner_", "_start_", "_steps_")
+    __slots__ = ("_accesses_", "_owner_", "_start_")
 
-    def __init__(self, owner: object, start: str | dict[str, object], steps: tuple[Step, ...] = ()) -> None:
+    def __init__(
+        self, owner: object, start: str | dict[str, object], accesses: tuple[Access, ...] = ()
+    ) -> None:
         self._owner_ = owner
         self._start_ = start
-        self._steps_ = steps
+        self._accesses_ = accesses
 
     def __getattr__(self, name: str) -> Reference:
         if name.startswith("_") and name.endswith("_"):
@@ -58,24 +61,27 @@ class Reference:
     def __deepcopy__(self, memo: object) -> Reference:
         return self
 
-    def _sent_as_(self) -> PendingOutput | Recipe:
-        met = holes.get(None)
-        if met is None:
-            return Recipe(Reference, self._owner_, self._start_, self._steps_)
-        return PendingOutput("", str(met.setdefault(id(self), (len(met), self))[0]))
+    def _sent_as_(self) -> PendingOutput | DeferredCall:
+        """Within an argument, a numbered placeholder for its value. Anywhere else, a copy of itself."""
+        found = packed_references.get(None)
+        if found is None:
+            return DeferredCall(Reference, self._owner_, self._start_, self._accesses_)
+        return PendingOutput("", str(found.setdefault(id(self), (len(found), self))[0]))
 
     def __repr__(self) -> str:
         start = self._start_
         if isinstance(start, dict):
             start = f"Phi({', '.join(f'{branch}=...' for branch in start)})"
-        return f"self.{start}{steps_text(self._steps_)}"
+        return f"self.{start}{accesses_text(self._accesses_)}"
 
 
-def _extended(reference: Reference, step: Step) -> Reference:
-    return Reference(reference._owner_, reference._start_, (*reference._steps_, step))
+def _extended(reference: Reference, access: Access) -> Reference:
+    return Reference(reference._owner_, reference._start_, (*reference._accesses_, access))
 
 
 def _refusal(use: str, fix: str) -> Callable[..., NoReturn]:
+    """A special method for Reference that explains why it cannot be used in that way."""
+
     def refuse(self: Reference, *_: object) -> NoReturn:
         raise Mistake(
             f"{self!r} is a reference, which has no value yet, so it cannot be {use}.", fix, caller()
@@ -111,24 +117,43 @@ def Phi(**arguments: object) -> Any:
     return Reference(None, arguments)
 
 
-def steps_text(steps: Iterable[Step]) -> str:
-    return "".join(_step_text(*step) for step in steps)
+def accesses_text(accesses: Iterable[Access]) -> str:
+    """Accesses as they are written, like `.energies[0]`."""
+    return "".join(_access_text(*access) for access in accesses)
 
 
-def _step_text(kind: str, operand: Any) -> str:
+def _access_text(kind: str, operand: Any) -> str:
     if kind == "attribute":
         return f".{operand}"
     if kind == "item":
-        return f"[{brief(operand)}]"
+        return f"[{short_repr(operand)}]"
     args, kwargs = operand
-    return f"({', '.join([*map(brief, args), *(f'{key}={brief(value)}' for key, value in kwargs.items())])})"
+    texts = [*map(short_repr, args), *(f"{key}={short_repr(value)}" for key, value in kwargs.items())]
+    return f"({', '.join(texts)})"
 
 
-def follow(value: Any, step: Step) -> Any:
+def apply_access(value: Any, access: Access) -> Any:
     """Do to a real value what was done to its reference."""
-    kind, operand = step
+    kind, operand = access
     if kind == "attribute":
         return getattr(value, operand)
     if kind == "item":
         return value[operand]
     return value(*operand[0], **operand[1])
+
+
+class DeferredCall:
+    """Pickles as a call: it is unpickled as the result of `make(*parts)`."""
+
+    def __init__(self, make: Callable[..., object], *parts: object) -> None:
+        self.call = make, parts
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return self.call
+
+
+def phi_argument(given: object) -> object:
+    """An argument of Phi, or what it returns if it is a function that needs no arguments."""
+    if type(given) is FunctionType and given.__code__.co_argcount == len(given.__defaults__ or ()):
+        return call_user_code(given)
+    return given

@@ -59,24 +59,24 @@ class Shuffled:
         self.groups, self.states, self.errors, self.values = {}, {}, {}, {}
         self.ready, self.unmet, self.consumers, self.asked, self.answerable = [], {}, {}, {}, []
         evaluation = Evaluation(root, roots)
-        exchange = evaluation.exchange
+        requests = evaluation.requests
         try:
             while True:
                 for batch in evaluation.advance():
                     for group in batch:
                         self.add(group)
-                for key in exchange.questions:
+                for key in requests.to_watch:
                     ended = key[0] in self.states
                     (self.answerable if ended else self.asked.setdefault(key[0], [])).append(key)
-                exchange.questions.clear()
+                requests.to_watch.clear()
                 if self.answerable and (not self.ready or self.random.random() < 0.5):
                     key = self.take(self.answerable)
-                    exchange.answer(key, self.values.get(key) or Missing(key[0], "failed", ""))
+                    requests.deliver(key, self.values.get(key) or Missing(key[0], "failed", ""))
                 elif self.ready:
                     self.run(self.groups[self.take(self.ready)])
                 else:
                     break
-            assert not exchange.unanswered
+            assert not requests.outstanding
         finally:
             evaluation.close()
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcflow.branching.patterns import matches
+from hpcflow.branching.evaluation import matches
 
 MAIN = """
 @tb.workflow
@@ -160,7 +160,7 @@ def test_a_wrong_yield_fails_the_generator(evaluate, body, message):
 
 
 def test_an_endless_generator_is_stopped(evaluate, monkeypatch):
-    monkeypatch.setattr("hpcflow.branching.entries.MAX_YIELDS", 50)
+    monkeypatch.setattr("hpcflow.branching.tasks.MAX_YIELDS", 50)
     run = evaluate(MAIN.format(results={}), tasks=generator('while True:\n    yield "again", Leaf()'))
     assert "it yields more than 50 times" in run.errors["each/init"]
 

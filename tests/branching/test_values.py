@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpcflow.branching.plain import plain
+from hpcflow.branching.arguments import plain
 from hpcflow.pytask.pickling import Unsendable
 
 SAMPLE = """
