@@ -16,13 +16,13 @@ from hpcflow.branching.workflows import Branch, WorkflowStructure, arguments_of,
 from hpcflow.graph.diagram import Arrow, Box, Diagram, Figure, Spot
 from hpcflow.graph.front_end import Workflow
 from hpcflow.graph.model import Group
+from hpcflow.pytask.format_1 import branch_in_subject
 
 MAX_FIGURES = 200  # figures, past which a class that has been drawn is not drawn again
 MAX_CLASS_DEPTH = 30
 MAX_TASK_DEPTH = 8  # deeper subworkflows are drawn as one
 ANY_YIELDED = "*"
 _VISIT = re.compile(r"-(\d{3,})$")
-_branch_in_subject = re.compile(r"workflow \w+, branch (.*?), (?:task|generator) ", re.DOTALL).match
 
 Path = tuple[str, ...]  # the parts of a task's name, with visits and yielded names folded
 
@@ -92,9 +92,9 @@ def _branches(firsts: dict[Path, tuple[Group, CallPayload]], generators: set[Pat
                 path[:depth], (*names[: depth - 1], names[depth - 1].partition("-")[2], *prerequisites)
             )
         member = path[:-1] if group.entry == GENERATE else path
-        if member[:-1] not in generators and (subject := _branch_in_subject(call.subject)):
-            branches[member] = subject[1]
-            named.setdefault(visits[member], set()).add(subject[1])
+        if member[:-1] not in generators and (branch := call.branch or branch_in_subject(call.subject)):
+            branches[member] = branch
+            named.setdefault(visits[member], set()).add(branch)
     for member, visit in visits.items():
         if member not in branches and len(named.get(visit, ())) == 1 and member[:-1] not in generators:
             (branches[member],) = named[visit]

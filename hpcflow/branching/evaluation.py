@@ -137,7 +137,8 @@ class Evaluation:
         make = {"task": self._factory.task, "subworkflow": self._subworkflow, "generator": self._generator}
         for member in branch.members:
             name = visit.name_of(member.name)
-            position = TaskPosition(name, scope.structure.subject(member, name), member.origin, prerequisites)
+            subject = scope.structure.subject(member, name)
+            position = TaskPosition(name, subject, branch.name, member.origin, prerequisites)
             work = make[member.kind](position, member, LookupScope(visit, member.name))
             visit.members[member.name] = self._coroutines.start(work, name)
         if arrival := scope.arrivals.pop(branch.name, None):
@@ -172,8 +173,9 @@ class Evaluation:
         except InputError as error:
             member = branch.exits[0]
             name = visit.name_of(member.name)
+            subject = structure.subject(member, name)
             position = TaskPosition(
-                f"{name} (next branch)", structure.subject(member, name), member.origin, prerequisites
+                f"{name} (next branch)", subject, branch.name, member.origin, prerequisites
             )
             raise self._factory.stop(position, error) from None
         return following, prerequisites
@@ -219,7 +221,9 @@ class Evaluation:
         for name, item in items:
             name = f"{position.name}/{name}"
             if isinstance(item, Node):
-                own = TaskPosition(name, f"{position.subject}, task {name}", position.origin, (init,))
+                own = position._replace(
+                    name=name, subject=f"{position.subject}, task {name}", prerequisites=(init,)
+                )
                 referents.append(self._coroutines.start(self._factory.task(own, item, given_at), name))
             else:
                 siblings[id(item)] = scope = self._enter(name, item, given_at, depth, (init,))

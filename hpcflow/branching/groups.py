@@ -44,6 +44,7 @@ class TaskPosition(NamedTuple):
 
     name: str
     subject: str  # how messages name it
+    branch: str
     origin: str
     prerequisites: Prerequisites
 
@@ -75,6 +76,7 @@ def _call_group(
         operands,
         choice.value if choice else None,
         results or (),
+        position.branch,
     )
     inputs = sorted((key, argument.digest) for key, argument in arguments.items())
     group = _group(position, entry, call, (operand.task for operand in operands if operand.task))

@@ -68,6 +68,7 @@ class CallPayload(Struct, omit_defaults=True, gc=False):
     operands: list[Operand] = []
     choice: Value | None = None  # a condition's
     reserved: tuple[str, ...] = ()  # a generator's: the names of its results
+    branch: str = ""  # for drawing. Format 1 lacks it
 
 
 class GatherPayload(Struct, gc=False):

@@ -22,6 +22,10 @@ class Value(Struct, tag="value", omit_defaults=True, gc=False):
     json_blob: str = ""  # the same, where that is too long to travel in a marker
     needs: tuple[Key, ...] = ()  # values that it holds promises of; they are delivered along with it
     order: int = 0  # set by the head: its place among the run's values, the same in a replay
+    # Pickles hold Values by the position of their fields, so a new one goes at the end.
+    format: int = 1  # of the pickle, if it is one: see `hpcflow.pytask.stored_names`
+    paths: bytes = b""  # the absolute paths in it, NUL between them. Only from format 2 on
+    paths_blob: str = ""  # the same, where that is too long to travel in a marker
 
 
 class Missing(Struct, tag="missing", gc=False):

@@ -1,6 +1,7 @@
 """Digests of objects and code that are equal in every process.
 
 A pickle will not do: it follows the order of sets, and which equal parts happen to be one object.
+Instances store fingerprints, so any change to what is hashed makes their finished tasks run again.
 """
 
 from __future__ import annotations
@@ -9,14 +10,17 @@ import copyreg
 import marshal
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import blake2b
 from pickle import PickleBuffer
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
+from hpcflow.pytask.format_1 import FINGERPRINTED_NAMES
 from hpcflow.pytask.importing import active_code, is_importable
 from hpcflow.pytask.paths import is_path, path_in_instance
 from hpcflow.pytask.pickling import ATOMS, LARGE_BUFFER, store_buffer
+from hpcflow.pytask.stored_names import is_own_module, stored_name
 from hpcflow.util.digest import digest
 
 _NO_SHARING = 2  # the last version of marshal that ignores the identity of objects
@@ -68,7 +72,7 @@ class _Hasher:
         self.seen: dict[int, tuple[bytes, object]] = {}  # holding the object keeps its id from reuse
 
     def visit(self, obj: Any) -> bytes:
-        kind = type(obj)
+        kind: Any = type(obj)
         if kind in ATOMS:
             return marshal.dumps(obj, _NO_SHARING)
         if known := self.seen.get(id(obj)):
@@ -76,7 +80,7 @@ class _Hasher:
         if hasattr(kind, "_sent_as_"):
             return self.visit(obj._sent_as_())
         self.seen[id(obj)] = b"cycle", obj
-        state = blake2b(kind.__name__.encode(), digest_size=16)
+        state = blake2b(_class_name(kind), digest_size=16)
         for part in self.parts(obj, kind):
             state.update(part)
         self.seen[id(obj)] = (result := b"#" + state.digest()), obj
@@ -130,10 +134,27 @@ class _Hasher:
         return *recipe[:3], items and list(items), pairs and ordered(pairs)
 
 
+def _stable_name(module: str, qualname: str) -> tuple[str, str]:
+    """A definition's module and name. Those of hpcflow's own stay the same when it is moved or renamed."""
+    if not is_own_module(module):
+        return module, qualname
+    outer, dot, member = qualname.partition(".")
+    if stored := stored_name(module, outer):
+        module, outer = FINGERPRINTED_NAMES.get(stored, ("hpcflow", stored))
+    return module, outer + dot + member
+
+
+@lru_cache(maxsize=1024)
+def _class_name(kind: Any) -> bytes:
+    is_stored = stored_name(kind.__module__, kind.__qualname__)
+    name: str = _stable_name(kind.__module__, kind.__qualname__)[1] if is_stored else kind.__name__
+    return name.encode()
+
+
 def _named(obj: Any) -> Iterable[object]:
     """What stands for a definition that is sent by name: that name and, if it is the user's, its source."""
     module = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
-    name = module, getattr(obj, "__qualname__", "")
+    name = _stable_name(module, getattr(obj, "__qualname__", ""))
     code = active_code()
     if not code or getattr(sys.modules.get(module), "__file__", None) is None:
         return name

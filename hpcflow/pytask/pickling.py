@@ -1,29 +1,31 @@
 """Python objects as `Value`s.
 
 Functions and classes travel by name where a worker can import them, and whole where it cannot: from a
-notebook, from inside a function, or as a lambda.
+notebook, from inside a function, or as a lambda. Each large buffer, such as an array's, is stored as a
+blob of its own, and a line before the pickle names those blobs.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import gc
 import io
 import marshal
 import mmap
 import os
 import pickle
-import pickletools
 import sys
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from msgspec import Raw, json
 
 from hpcflow.graph.model import NULL
 from hpcflow.graph.values import INLINE_LIMIT, Key, Value
 from hpcflow.instance.blobs import blob_path, store_blob
+from hpcflow.pytask import stored_names
+from hpcflow.pytask.format_1 import Format1Unpickler, scan_for_paths
 from hpcflow.pytask.importing import is_importable
 from hpcflow.pytask.paths import Producer, is_path, reduce_path, unpacking_root
 from hpcflow.util.errors import HpcflowError
@@ -31,14 +33,20 @@ from hpcflow.util.units import MIB
 
 PROMISED = "$promised"  # in a listing, the only key of an object that stands for another output
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
-_MOST_LISTED = 4 * MIB
-_LISTS_BUFFERS = b"B"  # a pickle never starts with this
+LARGE_BUFFER = MIB
+
+_VALUE_FORMAT = 2
+_BUFFERS_LINE = b"B"  # starts the line that names a value's buffers. A pickle never starts with this
+_MAX_LISTED = 4 * MIB
+_MAX_INLINE_PATHS = INLINE_LIMIT // 4
+_PATH_MAX = 4096  # Linux takes no longer path
+_MIN_MAPPED = 32 * MIB  # each mapping holds a file descriptor, so only the largest buffers get one
 
 
 class PendingOutput(NamedTuple):
     """Stands, at any depth of a packed object, for an output that may not exist yet.
 
-    A front end's own promise can have a method `_sent_as_()`, which returns a Pending or any other
+    A front end's own promise can have a method `_sent_as_()`, which returns a PendingOutput or any other
     object to be packed and fingerprinted in its place.
     """
 
@@ -50,12 +58,130 @@ class Unsendable(TypeError):
     """The object cannot be pickled."""
 
 
+# Packing
+
+
+def pack(root: str, obj: object, listed: bool = False, producer: Producer | None = None) -> Value:
+    """A copy of `obj`, with large parts in the instance's blobs. Raises Unsendable.
+
+    `Value.needs` has the key of each PendingOutput in it. `listed` fills in `Value.json`. `producer` is
+    the task whose output it is.
+    """
+    if type(obj) in ATOMS and len(data := pickle.dumps(obj, 5)) <= INLINE_LIMIT // 8:
+        value = Value(data, "", as_json(obj) if listed else NULL, format=_VALUE_FORMAT)
+        if type(obj) is str and obj.startswith("/"):
+            _list_paths(root, value, [obj])
+        return value
+    try:
+        try:
+            stream, buffers, pickler = _dump(root, obj, producer, _PlainPickler)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            stream, buffers, pickler = _dump(root, obj, producer, _cloud_pickler())
+    except OSError:
+        raise
+    except Exception as error:
+        raise Unsendable(str(error)) from None
+    header = _BUFFERS_LINE + " ".join(buffers).encode() + b"\n" if buffers else b""
+    value = Value(needs=tuple(pickler.needs), format=_VALUE_FORMAT)
+    if len(header) + len(stream) > INLINE_LIMIT:
+        value.blob = store_blob(root, [header, stream])
+    else:
+        value.data = header + stream
+    if b"/" in stream:
+        _list_paths(root, value, pickler.absolute_paths())
+    if listed and not buffers and len(stream) <= _MAX_LISTED:
+        text = as_json(obj)
+        if len(text) > INLINE_LIMIT:
+            value.json_blob = store_blob(root, [memoryview(text)])
+        else:
+            value.json = text
+    return value
+
+
+def _dump(
+    root: str, obj: object, producer: Producer | None, pickler_class: type[_PlainPickler]
+) -> tuple[bytes, list[str], _PlainPickler]:
+    """The pickle, the blobs of its large buffers, and the pickler, which knows what it met."""
+    buffers: list[str] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if len(view := buffer.raw()) >= LARGE_BUFFER:
+            buffers.append(store_buffer(root, view))
+        return len(view) < LARGE_BUFFER
+
+    file = io.BytesIO()
+    pickler = pickler_class(file, 5, buffer_callback=stays_inside)
+    pickler.needs, pickler.path_objects, pickler.root, pickler.producer = {}, [], root, producer
+    pickler.dump(obj)
+    return file.getvalue(), buffers, pickler
+
+
+class _PackingMixin:
+    """What the plain pickler and cloudpickle's both do differently when they pack a value."""
+
+    needs: dict[Key, None]
+    path_objects: list[object]
+    root = ""
+    producer: Producer | None = None
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)  # isinstance() would make a promise wait
+        if kind is PendingOutput:
+            self.needs[obj.group, obj.output] = None
+            return PendingOutput, tuple(obj)
+        if kind is FunctionType or issubclass(kind, type):
+            return self.reduce_own(obj) if is_importable(obj) else self.reduce_whole(obj)
+        if kind is CodeType:
+            return reduce_code(obj)
+        if hasattr(kind, "_sent_as_"):
+            return identity, (obj._sent_as_(),)
+        if is_path(kind):
+            self.path_objects.append(obj)
+            return reduce_path(obj, self.root, self.producer)
+        return self.reduce_own(obj) if kind in stored_names.OTHER_NAMED_TYPES else NotImplemented
+
+    def reduce_own(self, obj: object) -> Any:
+        return stored_names.reduce_own(obj)
+
+    def reduce_whole(self, definition: object) -> Any:
+        """The recipe for a function or class that cannot be imported. Only cloudpickle has one."""
+        raise pickle.PicklingError
+
+    def absolute_paths(self) -> list[str]:
+        """The strings and path objects that it has pickled, as far as they start with a slash."""
+        # Pickle has no hook for strings, but keeps each in its memo. Copying the memo takes several times
+        # as long as pickling did, so the garbage collector lists it where it can.
+        memo: Any = self.memo  # type: ignore[attr-defined]
+        met = gc.get_referents(self) if _gc_lists_memo() else [obj for _, obj in memo.copy().values()]
+        met += map(str, self.path_objects)
+        return [each for each in met if type(each) is str and "/" <= each < "0"]  # "0" follows "/"
+
+
+class _PlainPickler(_PackingMixin, pickle.Pickler):
+    pass
+
+
+def _cloud_pickler() -> type[_PlainPickler]:
+    import cloudpickle  # type: ignore[import-untyped]
+
+    members = {"reduce_whole": cloudpickle.Pickler.reducer_override}
+    return type("CloudPickler", (_PackingMixin, cloudpickle.Pickler), members)
+
+
+@functools.cache
+def _gc_lists_memo() -> bool:
+    """Whether a pickler shows its memo to the garbage collector, as it does in later Pythons."""
+    pickler = pickle.Pickler(io.BytesIO())
+    pickler.dump("probe")
+    return "probe" in gc.get_referents(pickler)
+
+
 def identity(obj: object) -> object:
     return obj
 
 
 def reduce_code(code: CodeType) -> Any:
-    """Unlike cloudpickle's way, this keeps the file's name for tracebacks, and notes the Python."""
+    """Pickle's recipe for code. Unlike cloudpickle's, it keeps the file's name and the Python version."""
     return _load_code, (sys.version_info[:2], marshal.dumps(code))
 
 
@@ -69,104 +195,55 @@ def _load_code(version: tuple[int, int], data: bytes) -> object:
     return marshal.loads(data)
 
 
-class _Packing:
-    """What both picklers add to `pickle`."""
-
-    needs: dict[Key, None]
-    root = ""
-    producer: Producer | None = None
-
-    def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)  # isinstance() would make a promise wait
-        if kind is PendingOutput:
-            self.needs[obj.group, obj.output] = None
-            return PendingOutput, tuple(obj)
-        if kind is FunctionType or issubclass(kind, type):
-            return NotImplemented if is_importable(obj) else self.whole(obj)
-        if kind is CodeType:
-            return reduce_code(obj)
-        if hasattr(kind, "_sent_as_"):
-            return identity, (obj._sent_as_(),)
-        return reduce_path(obj, self.root, self.producer) if is_path(kind) else NotImplemented
-
-    def whole(self, definition: object) -> Any:
-        raise pickle.PicklingError
+# The paths in a value, which a container must be given
 
 
-class _Pickler(_Packing, pickle.Pickler):
-    pass
-
-
-def _cloud_pickler() -> type[_Pickler]:
-    import cloudpickle  # type: ignore[import-untyped]
-
-    return type(
-        "CloudPickler", (_Packing, cloudpickle.Pickler), {"whole": cloudpickle.Pickler.reducer_override}
-    )
-
-
-def _dump(
-    root: str, obj: object, producer: Producer | None, pickler_class: type[_Pickler]
-) -> tuple[memoryview, list[str], tuple[Key, ...]]:
-    buffers: list[str] = []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if len(view := buffer.raw()) >= LARGE_BUFFER:
-            buffers.append(store_buffer(root, view))
-        return len(view) < LARGE_BUFFER
-
-    file = io.BytesIO()
-    pickler = pickler_class(file, 5, buffer_callback=stays_inside)
-    pickler.needs, pickler.root, pickler.producer = {}, root, producer
-    pickler.dump(obj)
-    return file.getbuffer(), buffers, tuple(pickler.needs)
-
-
-def pack(root: str, obj: object, listed: bool = False, producer: Producer | None = None) -> Value:
-    """A copy of `obj`, with large parts in the instance's blobs. Raises Unsendable.
-
-    `Value.needs` has the key of each Pending in it. `listed` fills in `Value.json`. `maker` is the task
-    whose output it is.
-    """
-    if type(obj) in ATOMS and len(data := pickle.dumps(obj, 5)) <= INLINE_LIMIT // 8:
-        return Value(data, "", as_json(obj) if listed else NULL)
-    try:
-        try:
-            stream, buffers, needs = _dump(root, obj, producer, _Pickler)
-        except (pickle.PicklingError, TypeError, AttributeError):
-            stream, buffers, needs = _dump(root, obj, producer, _cloud_pickler())
-    except OSError:
-        raise
-    except Exception as error:
-        raise Unsendable(str(error)) from None
-    header = _LISTS_BUFFERS + " ".join(buffers).encode() + b"\n" if buffers else b""
-    value = Value(needs=needs)
-    if len(header) + len(stream) > INLINE_LIMIT:
-        value.blob = store_blob(root, [header, stream])
+def _list_paths(root: str, value: Value, texts: Iterable[str]) -> None:
+    """Record in `value` those of these texts that could name a file."""
+    paths = {text for text in texts if len(text) < _PATH_MAX and "\0" not in text} - {"/", root}
+    listing = "\0".join(sorted(paths)).encode(errors="surrogatepass")  # a path need not be valid UTF-8
+    if len(listing) > _MAX_INLINE_PATHS:
+        value.paths_blob = store_blob(root, [listing])
     else:
-        value.data = header + stream
-    if listed and not buffers and len(stream) <= _MOST_LISTED:
-        text = as_json(obj)
-        if len(text) > INLINE_LIMIT:
-            value.json_blob = store_blob(root, [memoryview(text)])
-        else:
-            value.json = text
-    return value
+        value.paths = listing
 
 
-def _plain(obj: object) -> object:
-    if hasattr(type(obj), "_sent_as_"):
-        sent = obj._sent_as_()  # type: ignore[attr-defined]
-        return {PROMISED: sent} if type(sent) is PendingOutput else sent
-    if hasattr(obj, "tolist"):
-        return obj.tolist()
-    if hasattr(obj, "__fspath__"):
-        return obj.__fspath__()
-    raise TypeError
+def paths_in(root: str, value: Value) -> list[str]:
+    """The absolute paths in a value. It is not unpickled, which may need what only the container has."""
+    if value.format == 1:
+        return scan_for_paths(root, value)
+    listing = value.paths
+    if value.paths_blob:
+        with open(blob_path(root, value.paths_blob), "rb") as file:
+            listing = file.read()
+    return listing.decode(errors="surrogatepass").split("\0") if listing else []
 
 
-class _Allowance:
-    """A file that takes only so many bytes."""
+# Listings
+
+
+def as_json(obj: object, limit: int = _MAX_LISTED) -> Raw:
+    """`obj` for a listing, or null if JSON cannot hold it in about `limit` bytes."""
+    try:
+        if type(obj) not in ATOMS:
+            # JSON writes a shared part out each time, so measure the object in the same way first.
+            measure = _MeasuringPickler(_SizeLimitedFile(limit), 5)
+            measure.fast, measure.needs, measure.path_objects = True, {}, []
+            measure.dump(obj)
+        return Raw(_encode_json(obj))
+    except Exception:  # it runs the user's own code, and a listing is not worth a failure
+        return NULL
+
+
+class _MeasuringPickler(_PlainPickler):
+    """Its pickles are only measured, so it leaves out stored names, which would count as content."""
+
+    def reduce_own(self, obj: object) -> Any:
+        return NotImplemented
+
+
+class _SizeLimitedFile:
+    """Discards what is written, and raises OverflowError after `size` bytes."""
 
     def __init__(self, size: int) -> None:
         self.left = size
@@ -177,89 +254,79 @@ class _Allowance:
             raise OverflowError
 
 
-def as_json(obj: object, limit: int = _MOST_LISTED) -> Raw:
-    """`obj` for a listing, or null if JSON cannot hold it in about `limit` bytes."""
-    try:
-        if type(obj) not in ATOMS:
-            # JSON writes a shared part out each time, so measure the object in the same way first.
-            measure = _Pickler(_Allowance(limit), 5)
-            measure.fast, measure.needs = True, {}
-            measure.dump(obj)
-        return Raw(_encode_json(obj))
-    except Exception:  # it runs the user's own code, and a listing is not worth a failure
-        return NULL
+def _listed_as(obj: object) -> object:
+    """What stands in JSON for a promise, an array or a path."""
+    if hasattr(type(obj), "_sent_as_"):
+        sent = obj._sent_as_()  # type: ignore[attr-defined]
+        return {PROMISED: sent} if type(sent) is PendingOutput else sent
+    if hasattr(obj, "tolist"):
+        return obj.tolist()
+    if hasattr(obj, "__fspath__"):
+        return obj.__fspath__()
+    raise TypeError
 
 
-_encode_json = json.Encoder(enc_hook=_plain).encode
+_encode_json = json.Encoder(enc_hook=_listed_as).encode
 
 
-class _Unpickler(pickle.Unpickler):
-    resolve: Callable[[Key], object]
-
-    def find_class(self, module: str, name: str) -> Any:
-        if name == "PendingOutput" and module == __name__:
-            return lambda *key: self.resolve(key)
-        return super().find_class(module, name)
+# Unpacking
 
 
 def unpack(root: str, value: Value, resolve: Callable[[Key], object] | None = None) -> Any:
-    """A new copy of the object, with `resolve(key)` in place of each Pending. Call `open_code` first."""
+    """A new copy of the object, with `resolve(key)` for each PendingOutput. Call `open_code` first."""
     unpacking_root.set(root)
     data = value.data
-    if not (value.blob or value.needs or data[:1] == _LISTS_BUFFERS):
+    if not (value.format == 1 or value.blob or value.needs or data[:1] == _BUFFERS_LINE):
         return pickle.loads(data)
+
+    def load(name: str) -> Any:
+        if resolve and name == "PendingOutput":
+            return lambda *key: resolve(key)
+        return stored_names.load(name)
+
     with open(blob_path(root, value.blob), "rb") if value.blob else io.BytesIO(data) as file:
-        names = file.readline().decode().split() if file.read(1) == _LISTS_BUFFERS else []
+        names = file.readline().decode().split() if file.read(1) == _BUFFERS_LINE else []
         if not names:
             file.seek(0)
-        buffers = [load_buffer(root, name) for name in names]
-        if resolve is None:
-            return pickle.load(file, buffers=buffers)
-        unpickler = _Unpickler(file, buffers=buffers)
-        unpickler.resolve = resolve
-        return unpickler.load()
+        buffers = [_load_buffer(root, name) for name in names]
+        unpickler_class = Format1Unpickler if value.format == 1 else _Unpickler
+        return unpickler_class(file, load, buffers).load()
 
 
-MOST_OPERATIONS = 1_000_000  # of one pickle that are looked at for paths
+class _Unpickler(pickle.Unpickler):
+    """Looks stored names up with `load`."""
+
+    def __init__(self, file: IO[bytes], load: Callable[[str], Any], buffers: Iterable[Any]) -> None:
+        super().__init__(file, buffers=buffers)
+        self._load_stored = load
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._load_stored if module == stored_names.__name__ else super().find_class(module, name)
 
 
-def paths_in(root: str, value: Value) -> list[str]:
-    """Read without unpickling, which may need what only the image has."""
-    texts: list[str] = []
-    with open(blob_path(root, value.blob), "rb") if value.blob else io.BytesIO(value.data) as file:
-        if file.read(1) == b"\x80":
-            file.seek(0)
-        else:
-            file.readline()  # the names of its buffers
-        with contextlib.suppress(ValueError):  # not a pickle
-            parts = ""  # a pathlib.Path is pickled as its parts
-            for operation, text, _ in islice(pickletools.genops(file), MOST_OPERATIONS):
-                if isinstance(text, str):
-                    parts = os.path.join(parts, text) if parts or text == "/" else ""
-                    texts += [text] if text.startswith("/") else []
-                elif parts and operation.name != "MEMOIZE":
-                    texts.append(parts)
-                    parts = ""
-    return texts
+def unpickle(data: bytes) -> Any:
+    """Load a bare pickle from an instance. It does not say its format, and may have either."""
+    return Format1Unpickler(io.BytesIO(data), stored_names.load).load()
 
 
-LARGE_BUFFER = MIB
-_MAPPED = 32 * MIB  # each mapping holds a file descriptor, so only the largest get one
-_recent: dict[tuple[str, int, bytes], str] = {}
+# Large buffers
+
+_recent_buffers: dict[tuple[str, int, bytes], str] = {}  # blobs, by instance, size and a sample of bytes
 
 
 def store_buffer(root: str, view: memoryview) -> str:
     """The blob of these bytes. Passing an array again costs a comparison, which is cheaper than a hash."""
     key = root, len(view), view[:: len(view) // 64 + 1].tobytes()
-    name = _recent.get(key)
+    name = _recent_buffers.get(key)
     if name is None or not _holds(blob_path(root, name), view):
-        if len(_recent) > 1000:
-            _recent.clear()
-        name = _recent[key] = store_blob(root, [view])
+        if len(_recent_buffers) > 1000:
+            _recent_buffers.clear()
+        name = _recent_buffers[key] = store_blob(root, [view])
     return name
 
 
 def _holds(path: str, view: memoryview) -> bool:
+    """Whether a file has exactly these bytes."""
     with open(path, "rb", buffering=0) as file:
         block, at = bytearray(MIB // 4), 0
         while count := file.readinto(block):
@@ -269,11 +336,11 @@ def _holds(path: str, view: memoryview) -> bool:
     return at == len(view)
 
 
-def load_buffer(root: str, name: str) -> mmap.mmap | bytearray:
+def _load_buffer(root: str, name: str) -> mmap.mmap | bytearray:
     """A private, writable copy. The largest share their pages between readers until they are changed."""
     with open(blob_path(root, name), "rb") as file:
         size = os.fstat(file.fileno()).st_size
-        if size >= _MAPPED:
+        if size >= _MIN_MAPPED:
             return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
         block = bytearray(size)
         file.readinto(block)

@@ -18,6 +18,7 @@ from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
 from hpcflow.pytask.pickling import reduce_code
 from hpcflow.pytask.sources import Sources
+from hpcflow.pytask.stored_names import reduce_own
 from hpcflow.util.errors import InputError, Problem
 
 BUNDLED = "(given in Python)"  # stands in `Request.settings` for a value that is in the bundle
@@ -93,7 +94,7 @@ def _dump(bundle: Bundle, obj: object, label: str) -> bytes:
     """Pickle an object, and add to the bundle the modules and the cells' text that it refers to."""
     import cloudpickle  # type: ignore[import-untyped]
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class BundlePickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: Any) -> Any:
             if isinstance(obj, CodeType):
                 if obj.co_filename not in bundle.cells:
@@ -103,11 +104,12 @@ def _dump(bundle: Bundle, obj: object, label: str) -> bytes:
             if isinstance(obj, ModuleType | FunctionType | type):
                 module = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
                 bundle.modules.add(str(module).partition(".")[0])
-            return super().reducer_override(obj)
+            own = reduce_own(obj)
+            return super().reducer_override(obj) if own is NotImplemented else own
 
     file = io.BytesIO()
     try:
-        Pickler(file, pickle.HIGHEST_PROTOCOL).dump(obj)
+        BundlePickler(file, pickle.HIGHEST_PROTOCOL).dump(obj)
     except Exception as error:  # it runs the user's own code
         fix = "Open files, connections and locks inside execute(), and pass only what can be pickled."
         raise InputError(Problem(f"{label} cannot be sent: {error}.", fix)) from None

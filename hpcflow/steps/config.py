@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import io
 import os
-import pickle
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -11,6 +11,8 @@ from typing import Any
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
 from hpcflow.pytask.fingerprints import attribute_uses, fingerprint
+from hpcflow.pytask.pickling import unpickle
+from hpcflow.pytask.stored_names import StoredNamePickler
 from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 FOLDER = "configs"
@@ -164,14 +166,16 @@ def override(section: dict[Any, Any], key: Any, given: object) -> None:
 
 
 def save_config(root: str, settings: dict[Any, Any]) -> None:
-    write_whole(_path(root), [pickle.dumps(settings)])
+    file = io.BytesIO()
+    StoredNamePickler(file).dump(settings)  # `hpcflow.submit` can set one to any object
+    write_whole(_path(root), [file.getvalue()])
     saved_config.cache_clear()
 
 
 @lru_cache(maxsize=1)
 def saved_config(root: str) -> Config:
     with open(_path(root), "rb") as file:
-        return Config(pickle.load(file))
+        return Config(unpickle(file.read()))
 
 
 def _path(root: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Value
 from hpcflow.instance.layout import Layout
 from hpcflow.pytask.importing import working_in
+from hpcflow.pytask.pickling import unpickle
 from hpcflow.steps.bundle import BUNDLED
 from hpcflow.steps.config import config_files, dotted_settings, override, read_config, save_config
 from hpcflow.steps.fields import fields_of
@@ -44,7 +44,7 @@ class StepsWorkflow:
         self.inputs: dict[str, Any] = {}
         with code.loading("an input"):
             given = {
-                name: pickle.loads(self.bundle.inputs[name]) if text == BUNDLED else text
+                name: unpickle(self.bundle.inputs[name]) if text == BUNDLED else text
                 for name, text in request.settings.items()
             }
         if problems := list(self._apply_settings(given, request)):

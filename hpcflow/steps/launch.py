@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hpcflow.graph.front_end import Request
 from hpcflow.pytask.importing import EndOfScript, UserCode, activate, active_code
+from hpcflow.pytask.pickling import unpickle
 from hpcflow.pytask.sources import read_sources
 from hpcflow.steps.bundle import Bundle, bundle_up, saved_bundle
 from hpcflow.steps.step import Step
@@ -51,7 +51,7 @@ def find_root(request: Request, bundle: Bundle) -> tuple[type[Step], UserCode]:
     if not request.source:
         code = activate(bundle.sources(request.cwd))
         with code.loading("the root step"):
-            found = _launched or pickle.loads(bundle.step)
+            found = _launched or unpickle(bundle.step)
         return found, code
     if _launched:
         main = sys.modules["__main__"]

@@ -20,7 +20,8 @@ from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
 from hpcflow.pytask.fingerprints import attribute_uses, fingerprint, fingerprint_plain
 from hpcflow.pytask.importing import is_importable, open_code
-from hpcflow.pytask.pickling import PendingOutput, Unsendable, as_json, pack, unpack
+from hpcflow.pytask.pickling import ATOMS, PendingOutput, Unsendable, as_json, pack, unpack
+from hpcflow.pytask.stored_names import is_own_module
 from hpcflow.steps.config import Config, config_digest, saved_config
 from hpcflow.steps.execution import (
     Execution,
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
 STEP_ENTRY = "steps.step"
 # A shorter string goes into the payload as JSON, unpacked. Fingerprints depend on which way it goes.
 _MAX_PLAIN_TEXT = 200
-_MAX_SHOWN = 200  # bytes of a packed input that `hpcflow view` still shows
+_MAX_SHOWN = 200  # about how many bytes of a packed input `hpcflow view` shows
 _INT64 = 1 << 63
 
 
@@ -156,7 +157,8 @@ class StepTemplate:
         self.cap: int = _class_setting(step, "max_running", int, 0)
         module = step.__module__
         self.kind = step.__qualname__ if module == "__main__" else f"{module}.{step.__qualname__}"
-        self.reference = f"{module}:{step.__qualname__}" if is_importable(step) else _store_class(root, step)
+        by_name = is_importable(step) and not is_own_module(module)
+        self.reference = f"{module}:{step.__qualname__}" if by_name else _store_class(root, step)
         self.digest = fingerprint(step, root) + config_digest(root, step) + packages_digest(root, step)
         self.products = step._products_()
         code = getattr(step.execute, "__code__", None)
@@ -205,7 +207,8 @@ class StepTemplate:
             ):
                 value = field.pack(self.root, full_name, value)
                 keys += value.needs
-                if 0 < len(value.data) < _MAX_SHOWN and not value.needs:
+                longest = _MAX_SHOWN if kind in ATOMS else 2 * _MAX_SHOWN  # stored names add bytes
+                if 0 < len(value.data) < longest and not value.needs:
                     value.json = as_json(given[attribute], _MAX_SHOWN)
                 identity = [self._digest(field, given[attribute], value)]
             inputs[attribute] = value
