@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
-from hpcflow.graph.values import Key, Value, walk_promises
+from hpcflow.graph.values import Key, Value
 from hpcflow.pytask.pickling import unpack
-
-T = TypeVar("T")
-
-
-def closure(keys: Iterable[Key], look_up: Callable[[Key], T]) -> dict[Key, T]:
-    """The values of `keys`, and of all the promises in them. Inner values come first."""
-    return dict(walk_promises(keys, look_up))
 
 
 def unpack_whole(root: str, value: Value, inner: Mapping[Key, Any]) -> Any:

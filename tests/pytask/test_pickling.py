@@ -1,17 +1,24 @@
 import collections
 import copy
+import os
 import pickle
 import subprocess
 import sys
 import threading
+import types
+from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcflow import File
+from hpcflow.graph.values import Value
+from hpcflow.pytask import pickling
 from hpcflow.pytask.fingerprints import fingerprint
-from hpcflow.pytask.pickling import PendingOutput, Unsendable, pack, unpack
+from hpcflow.pytask.pickling import PendingOutput, Unsendable, pack, paths_in, unpack
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 OBJECTS = st.recursive(
@@ -112,3 +119,24 @@ def test_listings(tmp_path):
 def test_what_cannot_be_pickled():
     with pytest.raises(Unsendable, match="lock"):
         pack("", [threading.Lock()])
+
+
+@pytest.mark.parametrize("gc_lists_memo", [True, False])
+def test_a_value_lists_its_paths(monkeypatch, gc_lists_memo):
+    if not gc_lists_memo:
+        monkeypatch.setattr(pickling, "_gc_lists_memo", lambda: False)
+    odd = os.fsdecode(b"/data/\xff\n")
+    paths = [File("/instance/a"), Path("/data/b"), {"/data/c": types.SimpleNamespace(x=(odd,))}]
+    others = ["a/b", Path("relative"), b"/bytes", "/" + "x" * 5000, "/a\0b", ""]
+    value = msgspec.json.decode(msgspec.json.encode(pack("/instance", [paths, others])), type=Value)
+    assert set(paths_in("/instance", value)) == {"/instance/a", "/data/b", "/data/c", odd}
+    assert paths_in("", pack("", odd)) == [odd]
+    assert "/data/d" in paths_in("", pack("", lambda path="/data/d": path))
+    assert paths_in("", pack("", others)) == []
+
+
+def test_a_long_list_of_paths_stays_out_of_markers(tmp_path):
+    paths = {f"/data/{number}" for number in range(5000)}
+    value = pack(str(tmp_path), paths)
+    assert len(msgspec.json.encode(value)) < 200
+    assert set(paths_in(str(tmp_path), value)) == paths
