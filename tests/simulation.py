@@ -16,8 +16,9 @@ from hpcflow.graph.model import REPLICA_MASK, Group, Need
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import END, Value
-from hpcflow.head import desk as told
-from hpcflow.head.core import Core
+from hpcflow.head import instructions as told
+from hpcflow.head.context import HeadContext
+from hpcflow.head.core import HeadCore
 from hpcflow.instance import journal, markers, messages
 from hpcflow.instance import timing as pacing
 from hpcflow.instance.logs import decode_prefix, encode_lines
@@ -27,6 +28,7 @@ from hpcflow.state.apply import apply
 from hpcflow.state.run_state import RunState
 from hpcflow.state.task_graph import DONE
 from hpcflow.util.host import Machine
+from hpcflow.util.units import NEVER
 
 GRACE = 8  # the longest that a marker stays unseen is less than this
 FAULTS = 4  # that may cost a task an attempt: within the budget for losses
@@ -228,7 +230,7 @@ class World:
         self.settings = journal.RunSettings(site=site, slots=rng.choice([0, 0, 1, 3]), retries=1)
         self.journal = encode_lines([journal.HeadStarted("", 0, self.settings), journal.Defined(top)])
         self.snapshot = (msgspec.json.encode(RunState()), 0)
-        self.core, self.epoch, self.wake_at = None, 0, told.NEVER
+        self.core, self.epoch, self.wake_at = None, 0, NEVER
         self.crash_rate = rng.choice([0, 0.01, 0.05])
         for _ in range(rng.randint(0, FAULTS)):
             self.later(rng.uniform(0, 60), self.strike)
@@ -264,9 +266,9 @@ class World:
     def start_head(self):
         state = self.replay(msgspec.json.decode(self.snapshot[0], type=RunState), self.snapshot[1])
         self.epoch += 1
-        desk = told.Desk(state, "hf-", self.epoch, Machine(1, 0, 0))
+        desk = HeadContext(state, "hf-", self.epoch, Machine(1, 0, 0))
         desk.now = self.now
-        self.core = Core(desk)
+        self.core = HeadCore(desk)
         self.unread = dict.fromkeys(self.runners)
         self.wake(0)
 
@@ -287,13 +289,13 @@ class World:
                 data = runner.log[offset : runner.seen]
                 lines, length = decode_prefix(markers.MARKERS, data[: data.rfind(b"\n") + 1])
                 if lines:
-                    self.core.heard(journal.MarkersRead(name, offset + length, lines))
+                    self.core.markers_read(journal.MarkersRead(name, offset + length, lines))
 
     def turn(self):
-        self.wake_at = told.NEVER
+        self.wake_at = NEVER
         if not (core := self.core):
             return
-        core.desk.now = self.now
+        core.ctx.now = self.now
         self.read_logs()
         for _ in range(1000):
             records, instructions = core.decide()
@@ -304,7 +306,7 @@ class World:
             if self.rng.random() < 0.03:
                 self.snapshot = (msgspec.json.encode(core.state), len(self.journal))
             if not instructions:
-                self.wake(max(core.desk.wake_at - self.now, pacing.QUICKEST))
+                self.wake(max(core.wake_at - self.now, pacing.QUICKEST_POLL))
                 return
             for instruction in instructions:
                 if self.crashes() or self.obey(instruction):
@@ -322,7 +324,7 @@ class World:
                 core.withdrawn(name)
             case told.Discard(name, runner):
                 self.parcels.pop(f"{name}.{runner}", None)
-            case told.Tell(runner, message):
+            case told.Send(runner, message):
                 self.runners[runner].inbox.append(message)
             case told.Audit():
                 self.read_logs()
@@ -366,7 +368,7 @@ class World:
         return Refused("unclear", "") if trouble == "ghost" else [job.id for job in jobs]
 
     def run(self):
-        while not (self.core and self.core.finished):
+        while not (self.core and self.core.is_finished):
             self.now, _, action = heapq.heappop(self.events)
             assert self.now < PATIENCE, "the run does not end"
             action()

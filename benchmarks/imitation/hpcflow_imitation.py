@@ -46,7 +46,7 @@ class Backend(backend.Backend):
 def runner(layout, token, index, brief, left):
     """Yields the seconds that it waits. It paces its file operations as the real runner does."""
     name, job = f"{token}.{index}.0", f"{token}_{index}"
-    allowance = timing.Allowance(timing.runner_rate(brief.pace))
+    allowance = timing.RateLimit(timing.runner_rate(brief.pace))
     yield index / 100  # a scheduler starts about this many jobs a second
     os.close(os.open(f"{layout.inboxes}/{name}", os.O_CREAT))
     log, claims = LogWriter(f"{layout.runners}/{name}"), Claims(layout, brief.pool, name, brief.epoch)

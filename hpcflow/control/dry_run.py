@@ -14,10 +14,11 @@ from msgspec.structs import replace
 from hpcflow.backend import open_backend
 from hpcflow.graph.front_end import Workflow
 from hpcflow.graph.model import Group
-from hpcflow.head.core import Core
-from hpcflow.head.courier import job_array
-from hpcflow.head.desk import Desk, Submit
-from hpcflow.head.pools import Pool, ReadyQueue
+from hpcflow.head.context import HeadContext
+from hpcflow.head.core import HeadCore
+from hpcflow.head.driver import job_array
+from hpcflow.head.instructions import Submit
+from hpcflow.head.ready_queues import Pool
 from hpcflow.instance.journal import Defined, RunSettings, Submitting
 from hpcflow.instance.layout import Layout
 from hpcflow.site.placement import apply_site_rules
@@ -42,12 +43,12 @@ def show_jobs(workflow: Workflow, settings: RunSettings) -> None:
     if all(group.resources.local for group in groups):
         show("Its jobs are not known before it runs. This is the job for one task that asks for nothing:")
         groups = [Group("example", "")]
-    pools = _core(settings, []).pools
+    queues = _core(settings, []).queues
     by_pool: dict[Pool, list[Group]] = {}
     for group in groups:
-        by_pool.setdefault(
-            pools.of_resources(apply_site_rules(site, group.name, group.resources)), []
-        ).append(group)
+        by_pool.setdefault(queues.pool_for(apply_site_rules(site, group.name, group.resources)), []).append(
+            group
+        )
     levels, most = _levels(groups), 0.0
     layout = Layout(os.path.abspath(f"{workflow.name}.instance"))
     with contextlib.closing(open_backend(site)) as backend:
@@ -70,10 +71,10 @@ def show_jobs(workflow: Workflow, settings: RunSettings) -> None:
     show("Nothing was submitted.")
 
 
-def _core(settings: RunSettings, groups: list[Group]) -> Core:
+def _core(settings: RunSettings, groups: list[Group]) -> HeadCore:
     state = RunState(settings=settings)
     apply(state, Defined(groups))
-    return Core(Desk(state, "hf-", 1, this_machine(os.environ)))
+    return HeadCore(HeadContext(state, "hf-", 1, this_machine(os.environ)))
 
 
 def _levels(groups: Sequence[Group]) -> dict[str, int]:
@@ -99,7 +100,7 @@ def _arrays(settings: RunSettings, groups: list[Group]) -> list[Submitting]:
     while submits := [instruction for instruction in core.decide()[1] if isinstance(instruction, Submit)]:
         for submit in submits:
             core.submitted(submit.token, ["0"] * core.state.arrays[submit.token].count)
-        core.desk.now += 1
+        core.ctx.now += 1
     return list(core.state.arrays.values())
 
 
@@ -129,7 +130,7 @@ def _most_seconds(
     seconds = sum(array.count * array.runners for array in arrays) * settings.site.timing.idle * waits
     for group in groups:
         resources = apply_site_rules(settings.site, group.name, group.resources)
-        rounds = math.ceil(group.count / ReadyQueue(pool, None, resources, 0, 0).per_runner)
+        rounds = math.ceil(group.count / pool.tasks_per_runner(resources))
         # A job holds all its nodes until its last task ends.
         seconds += math.ceil(rounds / width) * width * (resources.seconds or job_time) if rounds else 0
     return seconds

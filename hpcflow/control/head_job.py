@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from hpcflow.backend import JOB_END, Backend, JobArray, Refused, SchedulerError
 from hpcflow.graph.resources import Resources
-from hpcflow.head.journal import Journal
+from hpcflow.head.journal_writer import JournalWriter
 from hpcflow.instance.journal import HeadQueued
 from hpcflow.site.model import Shape, Site
 from hpcflow.site.placement import place
@@ -31,7 +31,7 @@ def hand_over_at(site: Site) -> float:
     return time.monotonic() + left - min(MARGIN, left / 5)
 
 
-def queue_head(journal: Journal, prefix: str, backend: Backend, env: Mapping[str, str]) -> str:
+def queue_head(journal: JournalWriter, prefix: str, backend: Backend, env: Mapping[str, str]) -> str:
     site, layout = journal.state.settings.site, journal.layout
     shape, seconds = _request(site)
     token = f"{prefix}head-{journal.epoch}"
@@ -46,7 +46,7 @@ def queue_head(journal: Journal, prefix: str, backend: Backend, env: Mapping[str
         if answer.kind == "never" or tries == TRIES:
             raise HpcflowError(f"the scheduler refused the head's job:\n{answer.message}")
         time.sleep(site.timing.soonest_poll)
-        journal.keep_hold()
+        journal.check_epoch()
     journal.record(HeadQueued(token, answer[0]))
     return answer[0]
 

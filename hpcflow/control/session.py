@@ -11,7 +11,7 @@ from typing import Literal
 
 from hpcflow.backend import Backend, SchedulerError, open_backend
 from hpcflow.graph.front_end import Conclusion, open_front_end
-from hpcflow.head.journal import Journal
+from hpcflow.head.journal_writer import JournalWriter
 from hpcflow.head.loop import Head, Interrupted
 from hpcflow.instance.epochs import list_heads, live_head
 from hpcflow.instance.files import DISK_FULL
@@ -80,7 +80,7 @@ class Session:
                 if (started := detach_from_terminal(self.layout)) is None:
                     return 0
             earlier = self.state.successor
-            journal = Journal(self.layout, self.state, self.epoch, self._position, settings)
+            journal = JournalWriter(self.layout, self.state, self.epoch, self._position, settings)
             stack.callback(journal.close)
             for record in records:
                 journal.record(record)
@@ -109,7 +109,7 @@ class Session:
 
         return follow(self.layout)
 
-    def _run_head(self, journal: Journal, backend: Backend, mode: Mode) -> bool:
+    def _run_head(self, journal: JournalWriter, backend: Backend, mode: Mode) -> bool:
         state, layout, leave_at = self.state, self.layout, float("inf")
         if mode == "in_job":
             from hpcflow.control.head_job import hand_over_at
@@ -123,24 +123,25 @@ class Session:
         display = ProgressDisplay(
             layout, self.manifest, state, lambda: front_end.observe(layout.root, state.graph)
         )
-        head = Head(journal, self.manifest.job_prefix, backend, self._environment, display)
+        head = Head(journal, self.manifest.job_prefix, backend, self._environment, display, mode == "once")
         try:
-            with contextlib.closing(display), contextlib.closing(head.courier.local):
-                over = head.run(mode == "once", leave_at)
+            with contextlib.closing(display), contextlib.closing(head.driver.local):
+                over = head.run(leave_at)
         except Interrupted as error:
             raise HpcflowError(f"{error} Continue with: hpcflow resume {shown_path(layout.root)}") from None
         if not over:
             journal.snapshot(final=True)
         elif state.jobs:
             ids = " ".join(job.id for job in state.jobs.values())
-            say(f"warning: these jobs may still be in the queue: {ids}\n{head.courier.complaint}".rstrip())
+            error = head.driver.scheduler_error
+            say(f"warning: these jobs may still be in the queue: {ids}\n{error}".rstrip())
         return over
 
-    def _conclude(self, journal: Journal) -> None:
+    def _conclude(self, journal: JournalWriter) -> None:
         state = self.state
         ending, front_end = state.verdict(), open_front_end(self.manifest.front_end)
         try:
-            with journal.beating():
+            with journal.heartbeats_meanwhile():
                 conclusion = front_end.conclude(self.layout.root, state.graph, ending == "done")
         except HpcflowError as error:
             conclusion = Conclusion(error=str(error))

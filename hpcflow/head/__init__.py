@@ -1,1 +1,1 @@
-"""Deciding: a pure core, and the thin loop that does its I/O."""
+"""The head: a pure core that decides (`core`), and a thin loop that does its I/O (`loop`)."""

@@ -5,136 +5,164 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from hpcflow.backend import JobKey, Queue, Refused
-from hpcflow.head.closing import Closing
-from hpcflow.head.desk import Desk, Discard, Instruction, Tell, Withdraw
+from hpcflow.head.autoscaler import Autoscaler
+from hpcflow.head.context import HeadContext
 from hpcflow.head.dispatch import Dispatcher
-from hpcflow.head.pools import Pools
+from hpcflow.head.failure_detector import FailureDetector
+from hpcflow.head.instructions import Discard, Instruction, Send, Withdraw
 from hpcflow.head.promises import Promises
-from hpcflow.head.supply import Supply
-from hpcflow.head.witness import Witness
+from hpcflow.head.ready_queues import ReadyQueues
+from hpcflow.head.shutdown import Shutdown
 from hpcflow.instance import markers
 from hpcflow.instance.journal import MarkersRead, Record, Withdrawn
-from hpcflow.instance.messages import Adopted, Kill, Stop
+from hpcflow.instance.messages import Adopted, Kill
 from hpcflow.state.task_graph import READY
 from hpcflow.util.units import NEVER
 
 
-class Core:
-    """Set `desk.now`, report what has happened, and call `decide`."""
+class HeadCore:
+    """Set `ctx.now`, report what has happened, and call `decide`.
 
-    def __init__(self, desk: Desk) -> None:
-        self.desk, self.state, self.graph = desk, desk.state, desk.graph
-        self.pools = Pools(desk)
-        self.dispatcher = Dispatcher(desk, self.pools)
-        self.promises = Promises(desk)
-        self.witness = Witness(desk, self.pools, self.dispatcher)
-        self.supply = Supply(desk, self.pools, self.dispatcher, self.promises, self.witness)
-        self.closing: Closing | None = None
-        self.finished = False
-        self._adopt()
+    `backlog` is the number of parcels that are kept published for each slot.
+    """
 
-    def _adopt(self) -> None:
-        """Pick up where the last head left off."""
-        desk, state, graph = self.desk, self.state, self.graph
-        graph.clear_events()
-        graph.to_kill = list(graph.cancel_requested)
-        graph.became_ready = [
-            run for n in graph.nodes if READY in n.states for run in graph.ranges_in_state(n, READY)
-        ]
-        for name in state.runners:
-            desk.do(Tell(name, Adopted(desk.epoch)))
-        for name, parcel in state.parcels.items():
-            if not parcel.runner:
-                desk.do(Withdraw(name))
+    def __init__(self, ctx: HeadContext, backlog: int = 2) -> None:
+        self.ctx, self.state, self.graph = ctx, ctx.state, ctx.graph
+        self.queues = ReadyQueues(ctx)
+        self._promises = Promises(ctx)
+        self._detector = FailureDetector(ctx, self.queues)
+        self._autoscaler = Autoscaler(ctx, self.queues, self._promises, self._detector)
+        self._dispatcher = Dispatcher(ctx, self.queues, self._autoscaler, backlog)
+        self._shutdown: Shutdown | None = None
+        self.wake_at = NEVER
+        self._take_over()
 
-    def heard(self, heard: MarkersRead) -> None:
-        desk, state, runner, lines = self.desk, self.state, heard.runner, heard.markers
-        self.witness.heard_from(runner)
-        # Once the markers are applied, nothing shows whether these were known.
-        strays = [m for m in lines if type(m) is markers.Claimed and m.parcel not in state.parcels]
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run is over and its jobs have gone."""
+        return self._shutdown is not None and self._shutdown.is_finished
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the head could leave now without dropping a decision that only needs time."""
+        return not (self._shutdown or self._detector.has_suspects) and self.queues.next_retry_at == NEVER
+
+    def markers_read(self, read: MarkersRead) -> None:
+        ctx, state, runner, lines = self.ctx, self.state, read.runner, read.markers
+        self._detector.heard_from(runner)
+        # A parcel that the journal does not know came from a head that had been replaced. This must be
+        # seen before the markers are applied, which forgets parcels as they end.
+        stray = any(type(m) is markers.Claimed and m.parcel not in state.parcels for m in lines)
         # What tasks print is in their own files already.
-        desk.record(MarkersRead(runner, heard.offset, [m for m in lines if type(m) is not markers.Printed]))
-        if strays:  # from a head whose log no longer counts
-            desk.dismissed.add(runner)
-            desk.do(Tell(runner, Stop()))
+        ctx.record(MarkersRead(runner, read.offset, [m for m in lines if type(m) is not markers.Printed]))
+        if stray:
+            ctx.stop_runner(runner)
         for marker in lines:
             if type(marker) is markers.Finished:
-                if marker.outcome.reason == "ok" and not strays:
-                    self.dispatcher.estimate_for(marker.task).add(marker.seconds)
+                if marker.outcome.reason == "ok" and not stray:
+                    self.queues.estimate_for(marker.task).add(marker.seconds)
             elif type(marker) is markers.Claimed:
-                self.dispatcher.taken(marker.parcel)
-                desk.do(Discard(marker.parcel, runner))
-                if self.graph.cancel_requested and (parcel := state.parcels.get(marker.parcel)):
-                    self.graph.to_kill += (
-                        task for task in parcel.tasks if task in self.graph.cancel_requested
-                    )
+                self._parcel_claimed(marker.parcel, runner)
             elif type(marker) is markers.Watching:
-                self.promises.watch(marker.task, marker.keys)
+                self._promises.watch(marker.task, marker.keys)
             elif type(marker) is markers.Parked:
-                self.promises.check_parked(marker.task)
-            elif type(marker) is markers.Returned and marker.behind and not strays:
-                self.dispatcher.estimate_for(marker.tasks[0]).add(marker.behind)
+                self._promises.wake_if_ready(marker.task)
+            elif type(marker) is markers.Returned and marker.behind and not stray:
+                self.queues.estimate_for(marker.tasks[0]).add(marker.behind)
             elif type(marker) is markers.Hello and runner in state.runners:
-                self.witness.arrived(runner)
-                if not marker.token.startswith(f"{desk.prefix}{desk.epoch}-"):
-                    desk.do(Tell(runner, Adopted(desk.epoch)))
-        self.desk.changed |= any(type(marker) is not markers.Alive for marker in lines)
+                self._detector.runner_started(runner)
+                if not marker.token.startswith(f"{ctx.prefix}{ctx.epoch}-"):
+                    self._adopt(runner)
+        if any(type(marker) is not markers.Alive for marker in lines):
+            self._autoscaler.request_review()
 
     def submitted(self, token: str, answer: list[str] | Refused) -> None:
-        self.supply.submitted(token, answer)
+        self._autoscaler.submitted(token, answer)
 
     def polled(self, local: bool, queue: Queue | None) -> None:
         """`queue` is None if the query failed."""
-        self.witness.polled(local, queue)
-        self.desk.changed = True
+        self._detector.polled(local, queue)
+        self._autoscaler.request_review()
 
     def audited(self, parcel_files: Iterable[str], out_of_memory: Collection[JobKey] = ()) -> None:
-        self.witness.audited(parcel_files, out_of_memory)
-        self.desk.changed = True
+        self._detector.audited(parcel_files, out_of_memory)
+        self._autoscaler.request_review()
 
     def withdrawn(self, parcel: str) -> None:
-        self.desk.record(Withdrawn(parcel))
-        self.dispatcher.taken(parcel)
-        self.desk.do(Discard(parcel, "head"))
-        self.desk.changed = True
+        self.ctx.record(Withdrawn(parcel))
+        self.queues.parcel_taken(parcel)
+        self.ctx.do(Discard(parcel, "head"))
+        self._autoscaler.request_review()
 
     def cancel_failed(self) -> None:
-        if self.closing:
-            self.closing.cancel_failed()
+        if self._shutdown:
+            self._shutdown.cancel_failed()
+
+    def local_runner_exited(self) -> None:
+        self._detector.poll_soon(local=True)
 
     def decide(self) -> tuple[list[Record], list[Instruction]]:
-        """Call again at `desk.wake_at`, or at once if there were instructions."""
-        desk = self.desk
-        desk.wake_at = NEVER
-        if self.graph.open and not self.state.stopping:
-            self._advance()
-        if self.state.stopping or not self.graph.open:
-            self.closing = self.closing or Closing(desk, self.witness)
-            self.finished = self.closing.decide()
-        self.witness.decide()
-        turn = desk.records, desk.instructions
-        desk.records, desk.instructions = [], []
-        return turn
+        """What to write to the journal, and then to do. Call again at `wake_at`, or at once after acting."""
+        wake_at = NEVER if self.ctx.run_is_over else self._advance()
+        pace = self._autoscaler.pace
+        if self.ctx.run_is_over:
+            self._shutdown = self._shutdown or Shutdown(self.ctx, self._detector)
+            wake_at = self._shutdown.decide(pace)
+        self.wake_at = min(wake_at, self._detector.decide(pace))
+        return self.ctx.take_decisions()
 
-    def _advance(self) -> None:
-        desk, graph = self.desk, self.graph
+    def _take_over(self) -> None:
+        """Pick up where the last head left off."""
+        ctx, state, graph = self.ctx, self.state, self.graph
+        graph.clear_events()
+        graph.to_kill = list(graph.cancel_requested)
+        with_ready = (node for node in graph.nodes if READY in node.states)
+        graph.became_ready = [tasks for node in with_ready for tasks in graph.ranges_in_state(node, READY)]
+        for name in state.runners:
+            self._adopt(name)
+        for name, parcel in state.parcels.items():
+            if not parcel.runner:
+                ctx.do(Withdraw(name))
+        if old := [j for j in state.jobs.values() if j.id and ctx.has_old_format(j) and not ctx.is_local(j)]:
+            ctx.cancel_pending(old)
+
+    def _adopt(self, runner: str) -> None:
+        """Tell a runner of an earlier head about this one."""
+        self.ctx.do(Send(runner, Adopted(self.ctx.epoch)))
+        if self.ctx.has_old_format(self.state.runners[runner]):
+            self.ctx.ask_to_leave(runner)
+
+    def _parcel_claimed(self, name: str, runner: str) -> None:
+        self.queues.parcel_taken(name)
+        self.ctx.do(Discard(name, runner))
+        if self.graph.cancel_requested and (parcel := self.state.parcels.get(name)):
+            self.graph.to_kill += (task for task in parcel.tasks if task in self.graph.cancel_requested)
+
+    def _advance(self) -> float:
+        """Deliver values, publish ready tasks and adjust the jobs. Returns when to do so again."""
+        graph = self.graph
         while True:
-            self.promises.decide()
-            self.pools.take_in()
+            self._promises.deliver()
+            if self.queues.take_ready_tasks():
+                self._autoscaler.request_review()
             if self.state.stopping:
-                return
-            self.dispatcher.decide()
-            if not (graph.resolved or graph.became_ready or self.pools.have_work):
-                self.promises.break_deadlock()
+                return NEVER
+            self._dispatcher.decide()
+            if not (graph.resolved or graph.became_ready or self.queues.has_work):
+                self._promises.break_deadlock()
             if not (graph.resolved or graph.became_ready):
                 break
-        self.supply.decide()
-        self.dispatcher.decide()
-        victims: dict[str, list[int]] = {}
-        for task in graph.to_kill:
+        review_at = self._autoscaler.decide()
+        publish_at = self._dispatcher.decide()  # again, for the jobs that were just submitted
+        self._kill_cancelled_tasks()
+        return min(review_at, publish_at, self.queues.next_retry_at)
+
+    def _kill_cancelled_tasks(self) -> None:
+        by_parcel: dict[str, list[int]] = {}
+        for task in self.graph.to_kill:
             if parcel := self.state.parcel_of.get(task):
-                victims.setdefault(parcel.name, []).append(task)
-        graph.to_kill = []
-        for name, tasks in victims.items():
+                by_parcel.setdefault(parcel.name, []).append(task)
+        self.graph.to_kill = []
+        for name, tasks in by_parcel.items():
             runner = self.state.parcels[name].runner
-            desk.do(Tell(runner, Kill(tasks)) if runner else Withdraw(name))
+            self.ctx.do(Send(runner, Kill(tasks)) if runner else Withdraw(name))

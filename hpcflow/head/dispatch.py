@@ -1,4 +1,4 @@
-"""Packing ready tasks into parcels."""
+"""Packing ready tasks into parcels, and publishing as many as the runners can soon claim."""
 
 from __future__ import annotations
 
@@ -6,138 +6,119 @@ import math
 from itertools import islice
 
 from hpcflow.graph.model import REPLICA_MASK
-from hpcflow.graph.values import END, Delivered, Key, Value
-from hpcflow.head.desk import Desk, Publish
-from hpcflow.head.pools import Pools, ReadyQueue
-from hpcflow.instance import timing as pacing
+from hpcflow.graph.values import END, Key, Value, walk_promises
+from hpcflow.head.autoscaler import Autoscaler
+from hpcflow.head.context import HeadContext
+from hpcflow.head.instructions import Publish
+from hpcflow.head.ready_queues import CapKey, ReadyQueue, ReadyQueues
+from hpcflow.instance import timing
 from hpcflow.instance.journal import Published
 from hpcflow.instance.messages import MAX_PARCEL, Parcel, ParcelName, ProducedFile, TaskSpec
+from hpcflow.state.run_state import RunState
 from hpcflow.state.task_graph import DONE, READY, WAITING, GraphNode
+from hpcflow.util.units import NEVER
 
-MAX_BACKLOG = 2000  # unclaimed parcels of one line: every claim lists them
-MOST_LINES = 16
+MAX_BACKLOG = 2000  # unclaimed parcels of one queue: every claim lists them
+SPARE_QUEUES = 16  # that are served beyond those which the runners could take at once
 MAX_BYTES = 4 << 20  # of payloads and values in a parcel
 GROWTH = 8  # a parcel holds at most this many tasks for each one of their kind that has finished
 
 
-class Estimate:
-    """How long tasks of one kind take."""
-
-    __slots__ = ("samples", "seconds")
-
-    def __init__(self) -> None:
-        self.samples, self.seconds = 0, 0.0
-
-    def add(self, seconds: float) -> None:
-        self.samples += 1
-        self.seconds += (seconds - self.seconds) / min(self.samples, 32)
-
-
 class Dispatcher:
-    def __init__(self, desk: Desk, pools: Pools) -> None:
-        self.desk, self.pools, self.graph = desk, pools, desk.graph
-        self.estimates: dict[str, Estimate] = {}
-        self.line_of: dict[str, ReadyQueue] = {}  # for unclaimed parcels
-        self.backlog = 2  # parcels kept ready for each slot
-        self._number = 0
-        self._allowance = pacing.Allowance(pacing.PUBLISHING_SHARE * desk.site.limits.file_operations)
-        self._capped: dict[tuple[str, int], set[str]] = {}
-        for parcel in desk.state.parcels.values():
+    def __init__(self, ctx: HeadContext, queues: ReadyQueues, autoscaler: Autoscaler, backlog: int) -> None:
+        self.ctx, self.graph, self.queues, self.autoscaler = ctx, ctx.graph, queues, autoscaler
+        self._backlog = backlog  # parcels kept published for each slot
+        self._published = 0
+        self._rate_limit = timing.RateLimit(timing.PUBLISHING_SHARE * ctx.site.limits.file_operations)
+        self._capped: dict[CapKey, set[str]] = {}  # the parcels that may count against each cap
+        for parcel in ctx.state.parcels.values():
             node = self.graph.node_of(next(iter(parcel.tasks)))
             if node.group.cap:
-                self._capped.setdefault((node.group.kind, pools.nesting(node)), set()).add(parcel.name)
+                self._capped.setdefault(queues.cap_key(node), set()).add(parcel.name)
 
-    def estimate_for(self, task: int) -> Estimate:
-        kind = self.graph.node_of(task).group.kind
-        return self.estimates.get(kind) or self.estimates.setdefault(kind, Estimate())
-
-    def taken(self, parcel: str) -> None:
-        """A parcel was claimed or withdrawn."""
-        if line := self.line_of.pop(parcel, None):
-            del line.unclaimed[parcel]
-
-    def decide(self) -> None:
-        for pool in self.pools.by_shape.values():
-            # Tasks that each state their own resources make a line each, so only the first few are served.
-            most = MOST_LINES + self.backlog * (pool.running + pool.pending) * pool.cores
-            for line in [line for level in pool.levels.values() for line in islice(level.values(), most)]:
-                self._top_up(line)
-                if not (line.ready or line.unclaimed):
-                    pool.drop(line)
-
-    def _top_up(self, line: ReadyQueue) -> None:
-        pool = line.pool
-        slots = max(1, pool.running + pool.pending) * line.per_runner
-        wanted = min((self.backlog * pool.running + pool.pending or 1) * line.per_runner, MAX_BACKLOG)
-        while line.ready and len(line.unclaimed) < wanted and self._below_cap(line):
-            if not (pool.shape.local or self.desk.is_time(self._allowance.free_at)):
-                return
-            self._publish(line, min(slots, line.cap or slots))
-
-    def _below_cap(self, line: ReadyQueue) -> bool:
-        if not line.cap:
-            return True
-        out = self._capped.setdefault(line.capped_as, set())
-        out &= self.desk.state.parcels.keys() if len(out) >= line.cap else out
-        return len(out) < line.cap
-
-    def _publish(self, line: ReadyQueue, slots: int) -> None:
-        desk, graph = self.desk, self.graph
-        span = pacing.parcel_span(desk.pace, line.pool.shape, line.per_runner)
-        # Parcels shrink towards the end, so that slots finish together, as far as the budget allows.
-        share, least = math.ceil(line.size / (2 * slots)), 0 if line.pool.shape.local else span / 2
-        packing = _Packing(desk, Parcel(line.resources, [], [], desk.pace, span))
-        items, starts, seconds, first_seconds = packing.parcel.items, 0, 0.0, 0.0
-        while (
-            line.ready
-            and (starts < share or seconds < least)
-            and len(items) < MAX_PARCEL
-            and packing.bytes < MAX_BYTES
-        ):
-            tasks = line.ready[0]
-            task, estimate = tasks.start, self.estimate_for(tasks.start)
-            is_ready = graph.state_of(task) == READY and task not in packing.tasks
-            if (
-                is_ready
-                and starts
-                and (starts >= GROWTH * estimate.samples or seconds + estimate.seconds > span)
-            ):
-                break
-            line.size -= 1
-            if len(tasks) > 1:
-                line.ready[0] = tasks[1:]
-            else:
-                line.ready.popleft()
-            if not is_ready:
+    def decide(self) -> float:
+        """Publish parcels, and return when to call again if the budget of file operations held any back."""
+        held_back = False
+        for pool in self.queues.pools.values():
+            if not pool.has_work:
                 continue
-            if not starts:
-                first_seconds = estimate.seconds
-            starts += 1
-            seconds += estimate.seconds
-            packing.add(task, chained=False)
-            while len(items) < MAX_PARCEL and packing.bytes < MAX_BYTES and not line.cap:
-                follower = self._follower(task, line)
-                if follower is None or follower in packing.tasks:
-                    break
-                packing.add(task := follower, chained=True)
-                estimate = self.estimate_for(task)
-                seconds += estimate.seconds if estimate.samples else span
-        if not items:
-            return
-        self._number += 1
-        if not line.pool.shape.local:
-            self._allowance.spend(pacing.PUBLISH, desk.now)
-        needs_seconds = math.ceil(line.seconds or 1.5 * first_seconds)
-        name = str(
-            ParcelName(line.pool.name, desk.epoch, self._number, line.depth, *line.demand, needs_seconds)
-        )
-        line.unclaimed[name], self.line_of[name] = starts, line
-        if line.cap:
-            self._capped[line.capped_as].add(name)
-        desk.record(Published(name, list(packing.tasks)))
-        desk.do(Publish(name, packing.parcel))
+            counts = self.autoscaler.counts[pool]
+            # Tasks that each state their own resources make a queue each, so only the first few are served.
+            most = SPARE_QUEUES + self._backlog * (counts.running + counts.pending) * pool.cores
+            for queue in [
+                queue for level in pool.by_depth.values() for queue in islice(level.values(), most)
+            ]:
+                held_back |= not self._top_up(queue, counts.running, counts.pending)
+                if not (queue.ready or queue.unclaimed):
+                    pool.drop(queue)
+        return self._rate_limit.free_at if held_back else NEVER
 
-    def _follower(self, task: int, line: ReadyQueue) -> int | None:
+    def _top_up(self, queue: ReadyQueue, running: int, pending: int) -> bool:
+        """Publish a queue's backlog for so many runners. False if the budget ran out first."""
+        slots = max(1, running + pending) * queue.per_runner
+        wanted = min((self._backlog * running + pending or 1) * queue.per_runner, MAX_BACKLOG)
+        while queue.ready and len(queue.unclaimed) < wanted and self._is_below_cap(queue):
+            if not queue.pool.shape.local and self.ctx.now < self._rate_limit.free_at:
+                return False
+            self._publish(queue, min(slots, queue.cap or slots))
+        return True
+
+    def _is_below_cap(self, queue: ReadyQueue) -> bool:
+        if not queue.cap:
+            return True
+        parcels = self._capped.setdefault(queue.cap_key, set())
+        if len(parcels) >= queue.cap:
+            parcels &= self.ctx.state.parcels.keys()  # forget those that have ended
+        return len(parcels) < queue.cap
+
+    def _publish(self, queue: ReadyQueue, slots: int) -> None:
+        ctx, pace, shape = self.ctx, self.autoscaler.pace, queue.pool.shape
+        span = timing.parcel_span(pace, shape, queue.per_runner)
+        builder = ParcelBuilder(ctx.state, Parcel(queue.resources, [], [], pace, span))
+        if not (startable := self._fill(builder, queue, slots)):
+            return
+        tasks = list(builder.tasks)
+        self._published += 1
+        if not shape.local:
+            self._rate_limit.spend(timing.PUBLISH, ctx.now)
+        seconds = math.ceil(queue.seconds or 1.5 * self.queues.estimate_for(tasks[0]).seconds)
+        name = str(
+            ParcelName(queue.pool.name, ctx.epoch, self._published, queue.depth, *queue.demand, seconds)
+        )
+        self.queues.parcel_published(name, queue, startable)
+        if queue.cap:
+            self._capped[queue.cap_key].add(name)
+        ctx.record(Published(name, tasks))
+        ctx.do(Publish(name, builder.parcel))
+
+    def _fill(self, builder: ParcelBuilder, queue: ReadyQueue, slots: int) -> int:
+        """Move ready tasks into a parcel, each followed by its chain. Returns how many were ready."""
+        span, estimate_for = builder.parcel.span, self.queues.estimate_for
+        # Parcels shrink towards the end, so that slots finish together, as far as the budget allows.
+        share, least_seconds = math.ceil(queue.size / (2 * slots)), 0 if queue.pool.shape.local else span / 2
+        count, seconds = 0, 0.0
+        while queue.ready and (count < share or seconds < least_seconds) and builder.has_room:
+            task = queue.ready[0].start
+            if self.graph.state_of(task) != READY or task in builder.tasks:
+                queue.drop_first()  # it was cancelled, or has joined a chain
+                continue
+            estimate = estimate_for(task)
+            if count and (count >= GROWTH * estimate.samples or seconds + estimate.seconds > span):
+                break
+            queue.drop_first()
+            count += 1
+            seconds += estimate.seconds
+            builder.add(task, chained=False)
+            while builder.has_room and not queue.cap:
+                follower = self._follower(task, queue)
+                if follower is None or follower in builder.tasks:
+                    break
+                builder.add(task := follower, chained=True)
+                estimate = estimate_for(task)
+                seconds += estimate.seconds if estimate.samples else span
+        return count
+
+    def _follower(self, task: int, queue: ReadyQueue) -> int | None:
         """A task that waits for nothing but this one, and can take over its slot."""
         graph = self.graph
         node, replica = graph.node_of(task), task & REPLICA_MASK
@@ -159,39 +140,43 @@ class Dispatcher:
             if (
                 graph.state_of(candidate) == WAITING
                 and not graph.node_of(candidate).group.cap
-                and self.desk.state.resources_of(candidate) == line.resources
+                and self.ctx.state.resources_of(candidate) == queue.resources
             ):
                 return candidate
         return None
 
 
-class _Packing:
-    """A parcel in the making, with all that its tasks need from their producers."""
+class ParcelBuilder:
+    """Adds tasks to a parcel, each with all that it needs from its producers."""
 
-    def __init__(self, desk: Desk, parcel: Parcel) -> None:
-        self.graph, self.retry_states, self.parcel = desk.graph, desk.state.retry_states, parcel
-        self.tasks: dict[int, None] = {}
-        self.bytes = 0
-        self._places: dict[int, int] = {}
+    def __init__(self, state: RunState, parcel: Parcel) -> None:
+        self.graph, self.retry_states, self.parcel = state.graph, state.retry_states, parcel
+        self.tasks: dict[int, None] = {}  # an ordered set
+        self._bytes = 0
+        self._group_indexes: dict[int, int] = {}  # in the parcel, by the id of each group's first task
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.tasks) < MAX_PARCEL and self._bytes < MAX_BYTES
 
     def add(self, task: int, chained: bool) -> None:
         node, groups = self.graph.node_of(task), self.parcel.groups
-        place = self._places.setdefault(node.first, len(groups))
-        if place == len(groups):
+        index = self._group_indexes.setdefault(node.first, len(groups))
+        if index == len(groups):
             groups.append(node.group)
-            self.bytes += len(node.group.payload)
-        item = TaskSpec(task, place, chained)
-        if past := self.retry_states.get(task):
-            item.attempt, item.restarts = past.attempts + 1, past.restarts
-            item.in_place, item.discard_checkpoint = past.in_place, past.discard_checkpoint
+            self._bytes += len(node.group.payload)
+        spec = TaskSpec(task, index, chained)
+        if retry := self.retry_states.get(task):
+            spec.attempt, spec.restarts = retry.attempts + 1, retry.restarts
+            spec.in_place, spec.discard_checkpoint = retry.in_place, retry.discard_checkpoint
             # A replayed parent keeps its folder: its children may be using files there.
-            item.dirty = past.dirty and (past.discard_checkpoint or not node.has_children)
+            spec.dirty = retry.dirty and (retry.discard_checkpoint or not node.has_children)
         if node.group.needs:
-            self._add_inputs(item, node)
+            self._add_inputs(spec, node)
         self.tasks[task] = None
-        self.parcel.items.append(item)
+        self.parcel.items.append(spec)
 
-    def _add_inputs(self, item: TaskSpec, node: GraphNode) -> None:
+    def _add_inputs(self, spec: TaskSpec, node: GraphNode) -> None:
         keys: list[Key] = []
         products: list[ProducedFile] = []
         skipped: list[str] = []
@@ -203,20 +188,15 @@ class _Packing:
                 continue
             group, sizes = producer.group, producer.sizes or ()
             files = [(group.products.index(file), file) for file in need.files if file in group.products]
-            for replica in [item.task & REPLICA_MASK] if need.each else range(len(producer.states)):
+            for replica in [spec.task & REPLICA_MASK] if need.each else range(len(producer.states)):
                 if producer.states[replica] > DONE:
                     skipped.append(group.task_name(replica))
                 elif producer.states[replica] == DONE and sizes:
-                    for place, file in files:
-                        if (size := sizes[replica * len(group.products) + place]) >= 0:
+                    for index, file in files:
+                        if (size := sizes[replica * len(group.products) + index]) >= 0:
                             path = f"{group.task_folder(replica)}/{file}"
                             products.append(ProducedFile(producer.first + replica, path, size))
-        values: dict[Key, Delivered] = {}
-        while keys:
-            key = keys.pop()
-            if key not in values and (value := self.graph.value(key)):
-                values[key] = value
-                if isinstance(value, Value):
-                    keys += value.needs
-                    self.bytes += len(value.data)
-        item.values, item.products, item.skipped = tuple(values.items()), tuple(products), tuple(skipped)
+        spec.products, spec.skipped = tuple(products), tuple(skipped)
+        if keys:
+            spec.values = tuple((key, value) for key, value in walk_promises(keys, self.graph.value) if value)
+            self._bytes += sum(len(value.data) for _, value in spec.values if isinstance(value, Value))

@@ -7,16 +7,17 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from hpcflow.graph.model import REPLICA_MASK
-from hpcflow.graph.values import END, Delivered, Key, Missing, Value
-from hpcflow.head.desk import Desk, Tell
+from hpcflow.graph.values import END, Delivered, Key, Missing, walk_promises
+from hpcflow.head.context import HeadContext
+from hpcflow.head.instructions import Send
 from hpcflow.instance.journal import Orphaned, Rejected, Woken
 from hpcflow.instance.messages import Deliver
 from hpcflow.state.run_state import WatchedKeys
 from hpcflow.state.task_graph import DONE
 
 
-class _Gathering:
-    """One watched value, on its way to being whole: it may hold promises of others."""
+class WatchedValue:
+    """A value that a task watches. It is delivered once it exists, with all that it holds promises of."""
 
     __slots__ = ("found", "key", "missing", "task", "watch")
 
@@ -27,9 +28,11 @@ class _Gathering:
 
 
 class Promises:
-    def __init__(self, desk: Desk) -> None:
-        self.desk, self.graph, self.state = desk, desk.graph, desk.state
-        self._awaited: dict[str, dict[str, list[_Gathering]]] = {}  # by group and output
+    """Sends each running task the values that it watches, and wakes parked tasks."""
+
+    def __init__(self, ctx: HeadContext) -> None:
+        self.ctx, self.graph, self.state = ctx, ctx.graph, ctx.state
+        self._awaited: dict[str, dict[str, list[WatchedValue]]] = {}  # by group and output
         self._outgoing: dict[int, list[tuple[Key, Delivered]]] = {}
         self._sent: dict[int, tuple[WatchedKeys, int]] = {}  # the highest order delivered to each task
         for task, watch in self.state.watches.items():
@@ -39,9 +42,10 @@ class Promises:
         if watch := self.state.watches.get(task):
             self._outgoing.setdefault(task, [])  # even an empty answer tells the task something
             for key in keys:
-                self._advance(_Gathering(task, watch, key))
+                self._advance(WatchedValue(task, watch, key))
 
-    def decide(self) -> None:
+    def deliver(self) -> None:
+        """Send the values that have come to exist since the last call."""
         while self.graph.revised:
             name = self.graph.revised.pop()
             for task, watch in self.state.watches.items():
@@ -50,35 +54,39 @@ class Promises:
         for name, output in resolved if self._awaited else ():
             if by_output := self._awaited.get(name):
                 for each in list(by_output) if output == END else [output]:
-                    for gathering in by_output.pop(each, ()):
-                        self._advance(gathering)
+                    for watched in by_output.pop(each, ()):
+                        self._advance(watched)
                 if not by_output:
                     del self._awaited[name]
         outgoing, self._outgoing = self._outgoing, {}
         for task, values in outgoing.items():
-            self._deliver(task, values)
+            self._send(task, values)
 
-    def _advance(self, gathering: _Gathering) -> None:
-        if self.state.watches.get(gathering.task) is not gathering.watch:
+    def _advance(self, watched: WatchedValue) -> None:
+        """Queue a watched value for delivery if it is whole, or else wait for a part that it lacks."""
+        if self.state.watches.get(watched.task) is not watched.watch:
             return
-        missing, found = gathering.missing, gathering.found
+        missing, found = watched.missing, watched.found
         while missing:
-            key = missing[-1]
-            value = self.graph.value(key)
-            if value is None and key[0] not in self.graph.numbers:
-                value = Missing(key[0], "failed", "it is not part of this run")
-            if value is None:
-                self._awaited.setdefault(key[0], {}).setdefault(key[1], []).append(gathering)
+            for key, value in walk_promises([awaited := missing.pop()], self._look_up, known=found):
+                if value is None:
+                    missing.append(key)
+                else:
+                    found[key] = value
+            if awaited not in found:
+                self._awaited.setdefault(awaited[0], {}).setdefault(awaited[1], []).append(watched)
                 return
-            found[missing.pop()] = value
-            if isinstance(value, Value) and value.needs:
-                missing += (inner for inner in value.needs if inner not in found)
-        if len(found) > 1:
+        if len(found) > 1:  # it counts as having arrived with the last of its parts
             latest = max(value.order for value in found.values())
-            found[gathering.key] = replace(found[gathering.key], order=latest)
-        self._outgoing.setdefault(gathering.task, []).extend(reversed(found.items()))
+            found[watched.key] = replace(found[watched.key], order=latest)
+        self._outgoing.setdefault(watched.task, []).extend(found.items())
 
-    def _deliver(self, task: int, values: list[tuple[Key, Delivered]]) -> None:
+    def _look_up(self, key: Key) -> Delivered | None:
+        if key[0] not in self.graph.numbers:
+            return Missing(key[0], "failed", "it is not part of this run")
+        return self.graph.value(key)
+
+    def _send(self, task: int, values: list[tuple[Key, Delivered]]) -> None:
         state = self.state
         watch = state.watches.get(task)
         if watch is None:
@@ -86,13 +94,15 @@ class Promises:
         latest = max((value.order for _, value in values), default=0)
         self._sent[task] = (watch, max(latest, self._latest_sent(task)))
         if task in state.parcel_of:
-            self.desk.do(Tell(state.parcel_of[task].runner, Deliver(task, values, watch.number)))
+            runner = state.parcel_of[task].runner
+            if not self.ctx.has_old_format(state.runners[runner]):  # that one will park the task
+                self.ctx.do(Send(runner, Deliver(task, values, watch.number)))
         elif task in state.parked:
-            self.check_parked(task)
+            self.wake_if_ready(task)
 
-    def check_parked(self, task: int) -> None:
+    def wake_if_ready(self, task: int) -> None:
         if task in self.state.parked and not self._is_stuck(task):
-            self.desk.record(Woken(task))
+            self.ctx.record(Woken(task))
 
     def _latest_sent(self, task: int) -> int:
         watch, order = self._sent.get(task, (None, 0))
@@ -108,17 +118,18 @@ class Promises:
         return blocked.seen >= self._latest_sent(task)
 
     def is_waiting(self, task: int) -> bool:
+        """Whether a task has lent its slot, and nothing has been sent to it since."""
         blocked = self.state.blocked.get(task)
         return blocked is not None and blocked.seen >= self._latest_sent(task)
 
     def break_deadlock(self) -> None:
-        """Call when no task is ready. Fails one task if none can ever move."""
+        """Fail one task of a circle of waits, if no task can ever move. Call only when none is ready."""
         state, graph = self.state, self.graph
         if not graph.open or graph.cancel_requested or not all(map(self._is_stuck, state.parcel_of)):
             return
         unconfirmed = (node for node in graph.nodes if node.unconfirmed and node.open)
         if orphans := [t for n in unconfirmed if graph.state_of(n.parent) >= DONE for t in graph.tasks_of(n)]:
-            self.desk.record(Orphaned(orphans))
+            self.ctx.record(Orphaned(orphans))
             return
         task = next(iter(state.parcel_of or state.parked), None)
         if task is None:
@@ -130,22 +141,15 @@ class Promises:
         cycle = list(path)[list(path).index(task) :]
         names = " -> ".join(map(graph.name_of, [*cycle, task]))
         victim = next((member for member in cycle if member in state.blocked), task)
-        self.desk.record(
+        self.ctx.record(
             Rejected([victim], f"this wait can never end, since each waits for the next: {names}")
         )
 
     def _first_lacking(self, key: Key) -> Key | None:
-        keys, seen = [key], {key}
-        while keys:
-            value = self.graph.value(key := keys.pop())
-            if value is None:
-                return key
-            if isinstance(value, Value):
-                keys += (inner for inner in value.needs if inner not in seen)
-                seen.update(value.needs)
-        return None
+        return next((each for each, value in walk_promises([key], self.graph.value) if value is None), None)
 
     def _awaited_by(self, task: int) -> Iterator[int]:
+        """The unfinished tasks that a task waits for."""
         state, graph = self.state, self.graph
         node = graph.node_of(task)
         if task in state.blocked:

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 from hpcflow.instance.files import await_file, write_whole
 from hpcflow.instance.layout import Layout
+from hpcflow.instance.timing import BLOB_WAIT
 from hpcflow.util.errors import HpcflowError
-
-PATIENCE = 120
 
 
 def store_blob(root: str, chunks: Sequence[bytes | memoryview]) -> str:
@@ -31,6 +30,6 @@ def store_blob(root: str, chunks: Sequence[bytes | memoryview]) -> str:
 def blob_path(root: str, name: str) -> str:
     """The path of a blob, once this host sees all of it."""
     path = f"{Layout(root).blobs}/{name}"
-    if not await_file(path, int(name.rpartition("-")[2]), PATIENCE):
+    if not await_file(path, int(name.rpartition("-")[2]), BLOB_WAIT):
         raise HpcflowError(f"the stored value {path} is missing or cut short.")
     return path

@@ -9,9 +9,10 @@ from typing import TypeVar
 
 import msgspec
 
+from hpcflow.instance.timing import SYNC_INTERVAL
+
 T = TypeVar("T")
 CHUNK = 4 << 20
-SYNC_EVERY = 1.0
 encode_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -37,7 +38,7 @@ class LogWriter:
 
     def flush(self) -> None:
         """Let other hosts see what was appended."""
-        if time.monotonic() - self._synced_at > SYNC_EVERY:
+        if time.monotonic() - self._synced_at > SYNC_INTERVAL:
             os.fsync(self._descriptor)
             self._synced_at = time.monotonic()
         else:

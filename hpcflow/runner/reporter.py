@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.instance.logs import LogWriter
 from hpcflow.instance.markers import Cancelling, Created, Finished, Marker, OutputSet, Provisional, Tolerating
-from hpcflow.instance.timing import Allowance
+from hpcflow.instance.timing import RateLimit
 from hpcflow.util.units import NEVER
 
 RING_DELAY = 0.02
@@ -25,7 +25,7 @@ class Reporter:
     the runner outlives it by a grace period.
     """
 
-    def __init__(self, path: str, grace: float, allowance: Allowance, bell: int | None) -> None:
+    def __init__(self, path: str, grace: float, allowance: RateLimit, bell: int | None) -> None:
         self._log = LogWriter(path)
         self._grace, self._allowance, self._bell = grace, allowance, bell
         self._held: deque[tuple[float, Marker]] = deque()

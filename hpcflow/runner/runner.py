@@ -46,7 +46,7 @@ class Runner:
             os.set_inheritable(pipe, False)
 
         self._pace = brief.pace
-        self._allowance = pacing.Allowance(NEVER if shape.local else pacing.runner_rate(brief.pace))
+        self._allowance = pacing.RateLimit(NEVER if shape.local else pacing.runner_rate(brief.pace))
         self._inbox, self._inbox_offset, self._inbox_read_at = f"{layout.inboxes}/{name}", 0, -NEVER
         # Made here, so that this host never remembers it as "not found".
         os.close(os.open(self._inbox, os.O_CREAT | os.O_WRONLY, 0o600))

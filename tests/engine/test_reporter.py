@@ -6,7 +6,7 @@ from hpcflow.graph.model import Group
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.instance import journal, markers
 from hpcflow.instance.logs import read_lines
-from hpcflow.instance.timing import Allowance
+from hpcflow.instance.timing import RateLimit
 from hpcflow.runner.reporter import Reporter
 from hpcflow.state.apply import apply
 from hpcflow.state.run_state import RunState
@@ -29,7 +29,7 @@ from hpcflow.state.task_graph import DONE, FAILED, READY, SKIPPED
     ],
 )
 def test_an_outcome_counts_only_if_no_signal_follows_it(tmp_path, outcome, then, state):
-    reporter = Reporter(str(tmp_path / "log"), 1, Allowance(1000), None)
+    reporter = Reporter(str(tmp_path / "log"), 1, RateLimit(1000), None)
     reporter.add(markers.Hello("token", 0, "1", "host", 0), 0)
     reporter.add(markers.Claimed("parcel"), 0)
     reporter.add(markers.Finished(1, 0, 0.5, Outcome("error", 1)), 9.9)  # holds up what follows it

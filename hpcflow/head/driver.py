@@ -10,11 +10,21 @@ from collections.abc import Mapping
 import msgspec
 
 from hpcflow.backend import Backend, JobArray, SchedulerError, local_backend
-from hpcflow.head import desk as told
-from hpcflow.head.core import Core
-from hpcflow.head.journal import Journal
-from hpcflow.head.listener import Listener
-from hpcflow.instance import timing as pacing
+from hpcflow.head.core import HeadCore
+from hpcflow.head.instructions import (
+    Audit,
+    Cancel,
+    Discard,
+    Instruction,
+    Poll,
+    Publish,
+    Send,
+    Submit,
+    Withdraw,
+)
+from hpcflow.head.journal_writer import JournalWriter
+from hpcflow.head.log_reader import LogReader
+from hpcflow.instance import timing
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.journal import Submitting
 from hpcflow.instance.layout import Layout
@@ -26,6 +36,7 @@ from hpcflow.site.model import Site
 def job_array(
     layout: Layout, site: Site, record: Submitting, env: Mapping[str, str], avoid: tuple[str, ...]
 ) -> JobArray:
+    """What a backend is given for a recorded array: jobs that each start a runner."""
     python = sys.executable if record.shape.local else site.python or sys.executable
     return JobArray(
         token=record.token,
@@ -40,69 +51,77 @@ def job_array(
     )
 
 
-class Courier:
-    def __init__(
-        self, core: Core, journal: Journal, listener: Listener, backend: Backend, env: Mapping[str, str]
-    ) -> None:
-        self.core, self.journal, self.listener, self.env = core, journal, listener, env
-        self.layout, self.desk, self.state = journal.layout, core.desk, core.state
-        self.local = local_backend(backend)
-        self.remote = backend
-        self.complaint = ""  # the scheduler's last error, until it answers again
+class Driver:
+    """The head's only writer of parcels and inboxes, and its only caller of backends."""
 
-    def carry_out(self, instructions: list[told.Instruction]) -> None:
-        mail: dict[str, list[Message]] = {}
+    def __init__(
+        self,
+        core: HeadCore,
+        journal: JournalWriter,
+        logs: LogReader,
+        backend: Backend,
+        env: Mapping[str, str],
+    ) -> None:
+        self.core, self.journal, self.logs, self.env = core, journal, logs, env
+        self.layout, self.ctx, self.state = journal.layout, core.ctx, core.state
+        self.local = local_backend(backend)
+        self.cluster = backend
+        self.scheduler_error = ""  # the last one, until it answers again
+
+    def carry_out(self, instructions: list[Instruction]) -> None:
+        """Parcels and messages go first, so that runners never wait for a slow scheduler command."""
+        inboxes: dict[str, list[Message]] = {}
         slow = []
         published = False
         for instruction in instructions:
-            if type(instruction) is told.Publish:
-                self.journal.keep_hold()
+            if type(instruction) is Publish:
+                self.journal.check_epoch()
                 write_whole(self._parcel(instruction.name), [msgspec.json.encode(instruction.parcel)], 0o600)
-                self._spend(pacing.READ + 1)
+                self._spend(timing.READ + 1)
                 published = True
-            elif type(instruction) is told.Tell:
-                mail.setdefault(instruction.runner, []).append(instruction.message)
+            elif type(instruction) is Send:
+                inboxes.setdefault(instruction.runner, []).append(instruction.message)
             else:
                 slow.append(instruction)
-        for runner, messages in mail.items():
+        for runner, messages in inboxes.items():
             append_lines(f"{self.layout.inboxes}/{runner}", messages)
-            self._spend(pacing.READ)
-        if published or mail:
+            self._spend(timing.READ)
+        if published or inboxes:
             self.local.notify()
-            self.listener.expect_news()
+            self.logs.expect_markers()
         for instruction in slow:
-            if isinstance(instruction, told.Discard | told.Withdraw):
+            if isinstance(instruction, Discard | Withdraw):
                 self._carry_out(instruction)
             else:
-                self.journal.keep_hold()
-                with self.journal.beating():
+                self.journal.check_epoch()
+                with self.journal.heartbeats_meanwhile():
                     self._carry_out(instruction)
 
-    def _carry_out(self, instruction: told.Instruction) -> None:
+    def _carry_out(self, instruction: Instruction) -> None:
         match instruction:
-            case told.Discard(name, runner):
+            case Discard(name, runner):
                 self._spend(1)
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(f"{self._parcel(name)}.{runner}")
-            case told.Withdraw(name):
+            case Withdraw(name):
                 self._withdraw(name)
-            case told.Audit(runners, jobs):
-                starved = self.remote.out_of_memory(jobs, self.layout.jobs) if jobs else ()
-                self.listener.read_whole(runners)
+            case Audit(runners, jobs):
+                out_of_memory = self.cluster.out_of_memory(jobs, self.layout.jobs) if jobs else ()
+                self.logs.read_to_end(runners)
                 self.core.audited(
-                    (name for name in os.listdir(self.layout.parcels) if name[0] != "."), starved
+                    (name for name in os.listdir(self.layout.parcels) if name[0] != "."), out_of_memory
                 )
-            case told.Submit(token, brief, avoid):
-                write_whole(f"{self.layout.jobs}/{token}.json", [msgspec.json.encode(brief)], 0o600)
-                array = job_array(self.layout, brief.site, self.state.arrays[token], self.env, avoid)
+            case Submit(token, config, avoid):
+                write_whole(f"{self.layout.jobs}/{token}.json", [msgspec.json.encode(config)], 0o600)
+                array = job_array(self.layout, config.site, self.state.arrays[token], self.env, avoid)
                 self.core.submitted(token, self._backend(array.shape.local).submit(array))
-            case told.Poll(local):
+            case Poll(local):
                 self._poll(local)
-            case told.Cancel(local, ids, pending_only):
+            case Cancel(local, ids, pending_only):
                 try:
                     self._backend(local).cancel(ids, pending_only)
                 except SchedulerError as error:
-                    self.complaint = str(error)
+                    self.scheduler_error = str(error)
                     self.core.cancel_failed()
 
     def _withdraw(self, name: str) -> None:
@@ -116,22 +135,20 @@ class Courier:
 
     def _poll(self, local: bool) -> None:
         jobs = self.state.jobs.values()
-        known = {
-            (job.token, job.index): job.id for job in jobs if job.id and self.desk.is_local(job) == local
-        }
+        known = {(job.token, job.index): job.id for job in jobs if job.id and self.ctx.is_local(job) == local}
         try:
-            queue = self._backend(local).poll(self.desk.prefix, known)
-            self.complaint = self.complaint if local else ""
+            queue = self._backend(local).poll(self.ctx.prefix, known)
+            self.scheduler_error = self.scheduler_error if local else ""
         except SchedulerError as error:
-            self.complaint, queue = str(error), None
+            self.scheduler_error, queue = str(error), None
         self.core.polled(local, queue)
 
     def _backend(self, local: bool) -> Backend:
-        return self.local if local else self.remote
+        return self.local if local else self.cluster
 
     def _parcel(self, name: str) -> str:
         return f"{self.layout.parcels}/{name}"
 
     def _spend(self, operations: int) -> None:
-        if self.remote is not self.local:
-            self.listener.allowance.spend(operations, self.desk.now)
+        if self.cluster is not self.local:
+            self.logs.rate_limit.spend(operations, self.ctx.now)

@@ -1,4 +1,4 @@
-"""The head's own log, and its hold on the instance."""
+"""Writing a head's journal, whose name is also its claim to be the run's only head."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ from hpcflow.instance import epochs
 from hpcflow.instance.journal import HeadStarted, Heartbeat, Record, RunSettings
 from hpcflow.instance.layout import FORMAT, Layout
 from hpcflow.instance.logs import LogWriter
-from hpcflow.instance.timing import HEAD_HEARTBEAT
+from hpcflow.instance.timing import EPOCH_CHECK, HEAD_HEARTBEAT
 from hpcflow.state.apply import apply
 from hpcflow.state.loading import Position, save_snapshot
 from hpcflow.state.run_state import RunState
 from hpcflow.util.errors import HpcflowError
 from hpcflow.util.processes import name_process
 
-CHECK_EVERY = 1.0
-WORTH_A_SNAPSHOT = 1 << 20
+MIN_SNAPSHOT_GAIN = 1 << 20  # bytes of journal that a snapshot must save its readers
 
 
 class Superseded(HpcflowError):
@@ -28,7 +27,9 @@ class Superseded(HpcflowError):
         super().__init__("another head has taken over this run, so this one leaves.")
 
 
-class Journal:
+class JournalWriter:
+    """Takes an epoch by creating its journal. `after` is how much of the previous journal counts."""
+
     def __init__(
         self, layout: Layout, state: RunState, epoch: int, after: Position, settings: RunSettings
     ) -> None:
@@ -53,10 +54,10 @@ class Journal:
             self._log.flush()
             self._written_at = time.monotonic()
 
-    def keep_hold(self) -> None:
-        """Show that this head is alive, and make sure that it is still the one."""
+    def check_epoch(self) -> None:
+        """Raise Superseded if a later head has taken over. Otherwise write a heartbeat, if one is due."""
         now = time.monotonic()
-        if now - self._checked_at >= CHECK_EVERY:
+        if now - self._checked_at >= EPOCH_CHECK:
             taken, cancelled = epochs.list_heads(self.layout)
             if taken[-1] > self.epoch:
                 raise Superseded
@@ -65,8 +66,8 @@ class Journal:
             self.write([Heartbeat()])
 
     @contextlib.contextmanager
-    def beating(self) -> Iterator[None]:
-        """Show signs of life during a call that may be slow, and that does not write here itself."""
+    def heartbeats_meanwhile(self) -> Iterator[None]:
+        """Write heartbeats from a timer, during a call that may be slow and does not use the journal."""
 
         def beat(number: int, frame: object) -> None:
             with contextlib.suppress(OSError):  # the next record will meet it too
@@ -81,9 +82,9 @@ class Journal:
             signal.signal(signal.SIGALRM, before)
 
     def snapshot(self, final: bool = False) -> None:
-        """Snapshots cost a bounded share of the work of writing the log."""
+        """Save the state once the journal has grown by several times its size, which bounds the cost."""
         unsaved = self._log.size - self._snapshot_at
-        if unsaved > (WORTH_A_SNAPSHOT if final else 4 * max(WORTH_A_SNAPSHOT, self._snapshot_size)):
+        if unsaved > (MIN_SNAPSHOT_GAIN if final else 4 * max(MIN_SNAPSHOT_GAIN, self._snapshot_size)):
             self._snapshot_at = self._log.size
             self._snapshot_size = save_snapshot(self.layout, self.state, Position(self.epoch, self._log.size))
 
