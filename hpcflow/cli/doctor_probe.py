@@ -40,7 +40,7 @@ def node_versions() -> NodeVersions:
 
 
 def main(folder: str, grace: str) -> None:
-    import hpcflow.runner.runner  # noqa: F401  # shows that a runner could start here
+    import hpcflow.runner.loop  # noqa: F401  # shows that a runner could start here
 
     # Newer Slurm makes a missing folder on the node, which is then not the doctor's.
     if not await_file(f"{folder}/{FOLDER_MARK}", 0, float(grace)):

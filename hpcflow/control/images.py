@@ -7,7 +7,7 @@ import subprocess
 
 from hpcflow.instance.layout import Layout
 from hpcflow.launch.containers import ContainerRuntime, image_for
-from hpcflow.launch.images import fetched
+from hpcflow.launch.images import fetch_once
 from hpcflow.site.model import Site
 from hpcflow.util.errors import InputError
 from hpcflow.views.console import say
@@ -28,4 +28,4 @@ def fetch_image(site: Site, name: str, layout: Layout, folder: str) -> None:
     except InputError:
         return  # the first task that needs it will pull it
     if image and "$" not in image:
-        fetched(runtime, image, layout, folder, run)
+        fetch_once(runtime, image, layout, folder, run)

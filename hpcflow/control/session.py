@@ -133,8 +133,8 @@ class Session:
             journal.snapshot(final=True)
         elif state.jobs:
             ids = " ".join(job.id for job in state.jobs.values())
-            error = head.driver.scheduler_error
-            say(f"warning: these jobs may still be in the queue: {ids}\n{error}".rstrip())
+            reply = head.driver.scheduler_error
+            say(f"warning: these jobs may still be in the queue: {ids}\n{reply}".rstrip())
         return over
 
     def _conclude(self, journal: JournalWriter) -> None:

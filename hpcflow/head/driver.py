@@ -25,7 +25,7 @@ from hpcflow.head.instructions import (
 from hpcflow.head.journal_writer import JournalWriter
 from hpcflow.head.log_reader import LogReader
 from hpcflow.instance import timing
-from hpcflow.instance.files import write_whole
+from hpcflow.instance.files import claim_by_rename, write_whole
 from hpcflow.instance.journal import Submitting
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.logs import append_lines
@@ -104,7 +104,8 @@ class Driver:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(f"{self._parcel(name)}.{runner}")
             case Withdraw(name):
-                self._withdraw(name)
+                if claim_by_rename(self._parcel(name), "head"):
+                    self.core.withdrawn(name)
             case Audit(runners, jobs):
                 out_of_memory = self.cluster.out_of_memory(jobs, self.layout.jobs) if jobs else ()
                 self.logs.read_to_end(runners)
@@ -123,15 +124,6 @@ class Driver:
                 except SchedulerError as error:
                     self.scheduler_error = str(error)
                     self.core.cancel_failed()
-
-    def _withdraw(self, name: str) -> None:
-        taken = f"{self._parcel(name)}.head"
-        with contextlib.suppress(FileNotFoundError):
-            os.rename(self._parcel(name), taken)
-        # Whatever rename said: NFS can report failure for one that happened.
-        with contextlib.suppress(FileNotFoundError):
-            os.stat(taken)
-            self.core.withdrawn(name)
 
     def _poll(self, local: bool) -> None:
         jobs = self.state.jobs.values()

@@ -28,6 +28,21 @@ def write_whole(path: str, chunks: Iterable[bytes | memoryview], mode: int = 0o6
         raise
 
 
+def claim_by_rename(path: str, claimant: str) -> bytes | None:
+    """Rename a file to `<path>.<claimant>` and return its content, or None if another claimant was first."""
+    # Within one folder: across folders, Lustre may take a global lock.
+    claimed = f"{path}.{claimant}"
+    try:  # noqa: SIM105
+        os.rename(path, claimed)
+    except OSError:
+        pass  # NFS can report failure for a rename that happened, so look all the same
+    try:
+        with open(claimed, "rb", buffering=0) as file:
+            return file.read()
+    except FileNotFoundError:
+        return None
+
+
 def stamp_of(paths: Iterable[str], root: str = "") -> str:
     """A digest of the sizes and times of files, which need not exist. Empty if none is named.
 
@@ -57,9 +72,9 @@ def _digest(data: bytes) -> str:
     return digest(data)
 
 
-def await_file(path: str, size: int, patience: float) -> bool:
-    """Wait until this host sees at least `size` bytes of what another host wrote."""
-    deadline, pause = time.monotonic() + patience, 0.01
+def await_file(path: str, size: int, seconds: float) -> bool:
+    """Wait up to `seconds` until this host sees at least `size` bytes of what another host wrote."""
+    deadline, pause = time.monotonic() + seconds, 0.01
     while True:
         try:
             # NFS checks its cached size at open(), not at stat().

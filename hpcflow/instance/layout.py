@@ -4,6 +4,7 @@ from __future__ import annotations
 
 FORMAT = 2  # the version of all that is stored in an instance: see `migration`
 PRIVATE = ".hpcflow"
+CHECKPOINTS = "checkpoints"
 
 
 class Layout:
@@ -12,7 +13,7 @@ class Layout:
     def __init__(self, root: str) -> None:
         self.root = root
         self.attempts = f"{root}/attempts"  # the folders of earlier attempts
-        self.checkpoints = f"{root}/checkpoints"
+        self.checkpoints = f"{root}/{CHECKPOINTS}"
         self.private = private = f"{root}/{PRIVATE}"
         self.manifest = f"{private}/manifest.json"
         self.environment = f"{private}/environment.json"

@@ -8,6 +8,7 @@ the longest that a write may take to show on another host. These inequalities mu
     fence_delay >= grace + lease          a Stop reaches a runner, and its last lease runs out, before
                                           its tasks are given to another
     3 * HEAD_HEARTBEAT <= HEAD_LEASE      a head that misses one heartbeat is not replaced
+    3 * PULL_HEARTBEAT <= PULL_LEASE      nor is a process that pulls an image
     EPOCH_CHECK < HEAD_LEASE - HEAD_HEARTBEAT
                                           a head that was replaced has looked for that before it acts
     HEAD_LEASE + HEAD_HEARTBEAT < HEAD_HANDOVER
@@ -55,6 +56,8 @@ KILL_WAIT = 10.0  # between SIGTERM and SIGKILL
 JOB_END_MARGIN = 20.0  # a task's own limit comes this long before its job's
 LOCAL_IDLE = 2.0  # how long a local runner waits for work once its head has gone
 SHORTEST_LEASE = 3.0
+PULL_HEARTBEAT = 2.0  # of the one process that pulls a container image
+PULL_LEASE = 90.0  # the silence after which another takes over
 
 # Files that are sure to exist, since another host has said so.
 CONFIG_WAIT = 60.0

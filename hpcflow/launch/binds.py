@@ -72,6 +72,7 @@ def binds_for(folders: Iterable[str], inputs: Iterable[str], home: str) -> list[
 
 
 def _hops(path: str) -> Iterator[str]:
+    """A path, and each path that its chain of links leads through."""
     for _ in range(MOST_HOPS):
         folder = os.path.realpath(os.path.dirname(path))
         yield from (path, os.path.join(folder, os.path.basename(path)))

@@ -1,4 +1,4 @@
-"""What can be known before a run starts of its launchers, images and software."""
+"""Checking a run's launchers, images and software before it starts, as far as this host can tell."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from importlib.util import find_spec
 from hpcflow.graph.resources import Resources
 from hpcflow.launch import mpi
 from hpcflow.launch.containers import ContainerRuntime, image_for, named_runtime
+from hpcflow.launch.expansion import expand_path
 from hpcflow.launch.images import local_file
-from hpcflow.launch.paths import located, which
-from hpcflow.launch.world import install_command, needs_mpi4py
+from hpcflow.launch.mpi import NEEDS_MPI4PY, install_command
 from hpcflow.site.model import Site
 from hpcflow.util.errors import InputError, Problem
+from hpcflow.util.files import which
 
 
 def check_launch(site: Site, resources: Resources, spawns: bool, folder: str, same_programs: bool) -> None:
@@ -23,7 +24,7 @@ def check_launch(site: Site, resources: Resources, spawns: bool, folder: str, sa
     # What the site file names may be on its nodes alone.
     here = same_programs and (site.capabilities.one_host or resources.local)
     if software and software.venv and "$" not in software.venv:
-        path = located(software.venv, folder)
+        path = expand_path(software.venv, folder)
         if not os.path.isfile(f"{path}/bin/activate"):
             raise InputError(
                 Problem(f"{path} is not a virtual environment.", f"Make it with: python3 -m venv {path}")
@@ -40,7 +41,7 @@ def check_launch(site: Site, resources: Resources, spawns: bool, folder: str, sa
         if same_programs or site.launch.mpi or resources.launcher:
             _check_launcher(site, resources, {"PATH": path}, here)
         if same_programs and not (spawns or image or site.python or find_spec("mpi4py")):
-            raise InputError(Problem(needs_mpi4py(), install_command("mpi4py")))
+            raise InputError(Problem(NEEDS_MPI4PY, install_command("mpi4py")))
 
 
 def _check_launcher(site: Site, resources: Resources, env: dict[str, str], here: bool) -> None:

@@ -1,4 +1,4 @@
-"""The words that put a program in a container."""
+"""The command line that runs a program in a container."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from hpcflow.launch.paths import which
-from hpcflow.launch.templates import fill
+from hpcflow.launch.expansion import expand_command
 from hpcflow.site.launch import CONTAINER_VARIABLE, ON_HOST, Launch
 from hpcflow.util.errors import InputError, Problem
+from hpcflow.util.files import which
 
 _APPTAINERS = ("apptainer", "singularity")
 _WHAT = "the container command"
@@ -45,36 +45,38 @@ class ContainerRuntime:
             raise InputError(Problem(f"{_WHAT} {self.command!r} does not say where the {{image}} goes.", fix))
 
     def require(self, env: Mapping[str, str]) -> str:
-        """The path of its program."""
+        """The path of the runtime's program. Raises InputError if that is not on the PATH."""
         if path := which(self.program, env):
             return path
         cause = f"it needs an image, but {self.program} is not on the PATH."
         raise InputError(Problem(cause, f"Load its module in the site file's `setup`.\n  {USE_THE_HOST}"))
 
     def words(self, image: str, folder: str, binds: Sequence[str], gpus: int) -> list[str]:
+        """The command line that goes before a program, to run it in `folder` with `binds` visible."""
         launch = self.launch
         if self.is_template:
             options = [
-                fill(launch.bind or "--volume={path}:{path}", {"path": path}, "launch.bind") for path in binds
+                expand_command(launch.bind or "--volume={path}:{path}", {"path": path}, "launch.bind")
+                for path in binds
             ]
             values = {
                 "image": image,
                 "folder": folder,
                 "binds": [word for option in options for word in option],
-                "gpus": fill(launch.gpus, {}, "launch.gpus") if gpus else [],
+                "gpus": expand_command(launch.gpus, {}, "launch.gpus") if gpus else [],
             }
-            return fill(self.command, values, _WHAT)
-        program, *own = fill(self.command, {}, _WHAT)
+            return expand_command(self.command, values, _WHAT)
+        program, *own = expand_command(self.command, {}, _WHAT)
         own = own[own[:1] == ["exec"] :]
         if gpus:
-            own += fill(launch.gpus, {}, "launch.gpus") or [
+            own += expand_command(launch.gpus, {}, "launch.gpus") or [
                 "--rocm" if os.path.exists("/dev/kfd") else "--nv"
             ]
         # The home folder would hide the image's software behind the user's.
         return [program, "exec", "--no-home", "--pwd", folder, *map(_bind_option, binds), *own, image]
 
     def variables(self, own: Mapping[str, str]) -> dict[str, str]:
-        """What makes a task's own variables win over the image's."""
+        """The variables that make the runtime set a task's `own` in the container, over the image's."""
         prefix = "SINGULARITY" if os.path.basename(self.program) == "singularity" else "APPTAINER"
         passed = {f"{prefix}ENV_{name}": value for name, value in own.items() if name.isidentifier()}
         return {} if self.is_template else {**passed, f"{prefix}_NO_EVAL": "1"}

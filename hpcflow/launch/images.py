@@ -8,17 +8,15 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from hashlib import blake2b
 
 from hpcflow.instance.layout import Layout
+from hpcflow.instance.timing import PULL_HEARTBEAT, PULL_LEASE
 from hpcflow.launch.containers import USE_THE_HOST, ContainerRuntime
-from hpcflow.launch.paths import located
-from hpcflow.launch.templates import fill
+from hpcflow.launch.expansion import expand_command, expand_path
+from hpcflow.launch.software import RunSetup
+from hpcflow.util.digest import digest
 from hpcflow.util.errors import InputError, Problem
 
-BEAT = 2.0  # between the signs of life of the process that pulls
-SILENCE = 90.0  # after which another takes over
-Run = Callable[[list[str]], tuple[bool, str]]  # whether a command succeeded, and what it printed
 _HAS_SOURCE = re.compile(r"[\w-]+://|(docker|oci)-(archive|daemon):|oci:")
 _present: set[str] = set()
 
@@ -29,25 +27,27 @@ def local_file(image: str, folder: str) -> str:
         return ""
     if not (image.startswith(("/", ".", "~", "$")) or image.endswith((".sif", ".simg", ".sqsh", ".img"))):
         return ""
-    if os.path.exists(path := located(image, folder)):
+    if os.path.exists(path := expand_path(image, folder)):
         return path
     raise InputError(Problem(f"there is no image {path}.", "Check the path, which every node must see."))
 
 
-def fetched(runtime: ContainerRuntime, image: str, layout: Layout, folder: str, run: Run) -> str:
-    """What the runtime is to be given for an image."""
+def fetch_once(runtime: ContainerRuntime, image: str, layout: Layout, folder: str, run: RunSetup) -> str:
+    """Pull an image into the instance unless it is there or local, and return what to give the runtime."""
     if path := local_file(image, folder):
         return path
     if runtime.is_template and not runtime.launch.pull:
         return image
-    target = f"{layout.private}/images/{blake2b(image.encode(), digest_size=8).hexdigest()}.sif"
+    target = f"{layout.private}/images/{digest(image.encode(), 8)}.sif"
 
     def pull() -> None:
         partial = f"{target}-{os.urandom(4).hex()}"
         source = image if _HAS_SOURCE.match(image) else f"docker://{image}"
         argv = [runtime.program, "pull", partial, source]
         succeeded, printed = run(
-            fill(runtime.launch.pull, {"image": image}, "launch.pull") if runtime.is_template else argv
+            expand_command(runtime.launch.pull, {"image": image}, "launch.pull")
+            if runtime.is_template
+            else argv
         )
         if not succeeded:
             fix = (
@@ -64,14 +64,18 @@ def fetched(runtime: ContainerRuntime, image: str, layout: Layout, folder: str, 
     return image if runtime.is_template else target
 
 
-def make_once(target: str, make: Callable[[], None], silence: float = SILENCE) -> None:
-    """Have one process make a file while the others wait. Claims are numbered, and exclusive."""
+def make_once(target: str, make: Callable[[], None], silence: float = PULL_LEASE) -> None:
+    """Have one process make a file while the others wait.
+
+    The maker creates a numbered claim file, and appends heartbeats to it. If those stop for `silence`
+    seconds, or it ends without the file, another takes the next number.
+    """
     folder, name = os.path.split(target)
     os.makedirs(folder, exist_ok=True)
     seen, seen_at, pause = None, time.monotonic(), 0.05
     while name not in (names := os.listdir(folder)):
         claims = sum(other.startswith(f"{name}.claim") for other in names)
-        signs = _signs_of_life(f"{target}.claim{claims}") if claims else b"ended"
+        signs = _heartbeats(f"{target}.claim{claims}") if claims else b"ended"
         if (claims, signs) != seen:
             seen, seen_at = (claims, signs), time.monotonic()
         if signs.endswith(b"ended") or time.monotonic() - seen_at > silence:
@@ -83,7 +87,7 @@ def make_once(target: str, make: Callable[[], None], silence: float = SILENCE) -
             pause = min(2 * pause, 5)
 
 
-def _signs_of_life(claim: str) -> bytes:
+def _heartbeats(claim: str) -> bytes:
     with contextlib.suppress(FileNotFoundError), open(claim, "rb") as file:
         return file.read()
     return b""
@@ -96,7 +100,7 @@ def _claimed(claim: str) -> Iterator[bool]:
             file.write(text)
 
     def beat() -> None:
-        while not done.wait(BEAT):
+        while not done.wait(PULL_HEARTBEAT):
             append(b".")
 
     try:

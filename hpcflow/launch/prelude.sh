@@ -31,10 +31,3 @@ hpcflow_describe() {
     printf '\0'
     /usr/bin/env -0
 }
-
-# Only the script's own lines count: the files that they source fail harmlessly within.
-hpcflow_failed() {
-    ((${#BASH_SOURCE[@]} > 2)) && return
-    echo "$1" >"$hpcflow_scratch/failed"
-    exit 1
-}

@@ -9,13 +9,12 @@ from collections.abc import Sequence
 import msgspec
 
 from hpcflow.instance.files import await_file
-from hpcflow.instance.layout import Layout
+from hpcflow.instance.layout import FORMAT, Layout
 from hpcflow.instance.manifest import RUN_VARIABLE, protect_from_others, read_environment, require_own
 from hpcflow.instance.messages import RunnerConfig
-from hpcflow.runner.runner import Runner
+from hpcflow.instance.timing import CONFIG_WAIT
+from hpcflow.runner.loop import RunnerLoop
 from hpcflow.util.errors import HpcflowError
-
-PATIENCE = 60
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -27,10 +26,12 @@ def main(arguments: Sequence[str]) -> None:
         for name, value in read_environment(layout).items():
             os.environ.setdefault(name, value)
     path = f"{layout.jobs}/{token}.json"
-    await_file(path, 1, PATIENCE)
+    await_file(path, 1, CONFIG_WAIT)
     with open(path, "rb") as file:
-        brief = msgspec.json.decode(file.read(), type=RunnerConfig)
-    Runner(layout, token, brief).run()
+        config = msgspec.json.decode(file.read(), type=RunnerConfig)
+    if config.format != FORMAT:
+        raise HpcflowError("another release of hpcflow queued this job. `hpcflow resume` replaces it.")
+    RunnerLoop(layout, token, config).run()
 
 
 if __name__ == "__main__":

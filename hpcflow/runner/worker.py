@@ -1,50 +1,231 @@
-"""A warm process that runs parcels, one task at a time."""
+"""A worker: a warm process that runs the tasks of one parcel after another, and reports each attempt."""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import resource
+import select
+import signal
+import stat
 import time
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, NoReturn
 
-from hpcflow.graph.values import Delivered, Key
-from hpcflow.instance.markers import Returned
-from hpcflow.instance.messages import PARCELS
-from hpcflow.runner.attempt import Attempt, left_something_running
-from hpcflow.runner.link import Link
-from hpcflow.runner.shift import Shift
-from hpcflow.runner.wire import Idle, Run
+from msgspec.structs import replace
+
+from hpcflow.graph.model import Group
+from hpcflow.graph.outcomes import Outcome, classify
+from hpcflow.graph.values import END, Delivered, Key, Value
+from hpcflow.instance import markers
+from hpcflow.instance.messages import PARCELS, Parcel, TaskSpec
+from hpcflow.runner.context import (
+    ProcessDefaults,
+    TaskContext,
+    call_entry,
+    left_something_running,
+    outcome_of_call,
+    peak_memory,
+)
+from hpcflow.runner.outcomes import disk_is_full
+from hpcflow.runner.protocol import ParcelDone, RunParcel, RunTask, SharedFlags, WorkerChannel
+from hpcflow.runner.spawn import JobInfo, SlotEnvironment, Spawner, signal_session
+
+MAX_ERROR = 16_000  # characters
 
 
-def serve(link: Link) -> NoReturn:
-    while True:
-        order = link.next_order()
-        if isinstance(order, Run):
-            _run(link, order)
+class WorkerFds(NamedTuple):
+    """The worker's ends of its pipes."""
+
+    orders: int
+    reports: int
+    tokens: int
+    lifeline: int
+    printed: tuple[int, int]  # the runner's ends of stdout and stderr
 
 
-def _run(link: Link, order: Run) -> None:
-    parcel = PARCELS.decode(order.parcel)
-    shift = Shift(link, parcel.resources, order.slot)
-    kind = Attempt
-    if not shift.is_plain:
-        from hpcflow.launch.attempt import LaunchedAttempt
+def admitted_tasks(
+    parcel: Parcel,
+    first_in_job: bool,
+    job_end: float,
+    flags: SharedFlags,
+    take_token: Callable[[], bool],
+    clock: Callable[[], float] = time.monotonic,
+) -> Iterator[TaskSpec]:
+    """Yield each task of a parcel at the moment that it may start, and stop at the first that may not.
 
-        kind = LaunchedAttempt
-    seconds, job_end = parcel.resources.seconds, link.setting.job_end
-    carried: dict[Key, Delivered] | None = {}  # the last task's outputs, if it succeeded
-    spoilt, longest = False, 0.0
-    for place, item in enumerate(parcel.items):
-        now = time.monotonic()
-        too_late = now + (seconds or 1.2 * longest) > job_end and (place or not order.fresh)
-        if spoilt or too_late or now > link.board.lease or not link.take_token():
-            break
-        group = parcel.groups[item.group]
-        # A site's rule for "*" is not meant for machinery.
-        attempt = (Attempt if group.hidden else kind)(shift, group, item)
-        if item.chained and not (carried is not None and attempt.take_over(carried)):
-            link.outbox.append(Returned([item.task]))
-            carried = None
-            continue
-        carried = attempt.perform()
-        longest = max(longest, time.monotonic() - now)
-        spoilt = not group.spawns and type(attempt) is Attempt and left_something_running()
-    link.send(Idle(spoilt))
+    A task may not start too near the job's end, once the runner has revoked it, or past the lease: by then
+    the head may have given it to another runner.
+    """
+    stated, longest = parcel.resources.seconds, 0.0
+    for index, spec in enumerate(parcel.items):
+        now = clock()
+        too_late = now + (stated or 1.2 * longest) > job_end and (index or not first_in_job)
+        if too_late or now > flags.lease or not take_token():
+            return
+        yield spec
+        longest = max(longest, clock() - now)
+
+
+def add_chained_inputs(spec: TaskSpec, group: Group, outputs: dict[Key, Delivered]) -> bool:
+    """Give a chained task what it needs of the previous task's `outputs`. False if those are not enough."""
+    values = dict(spec.values)
+    for need in group.needs:
+        key = (need.producer, need.output)
+        if not need.each and (need.output != END or need.tolerant) and key not in values:
+            value = Value() if need.output == END else outputs.get(key)
+            if not isinstance(value, Value) or value.needs:
+                return False
+            values[key] = value
+    spec.values = tuple(values.items())
+    return True
+
+
+class Worker:
+    """Takes over a process that the runner has just forked."""
+
+    def __init__(self, job: JobInfo, fds: WorkerFds, flags: SharedFlags) -> None:
+        self._job, self._flags, self._tokens = job, flags, fds.tokens
+        self._channel = WorkerChannel(fds.orders, fds.reports, self._exit_with_runner)
+        self._printed = select.poll()
+        for fd in fds.printed:
+            self._printed.register(fd, select.POLLIN)
+        os.setsid()
+        self._pid = os.getpid()
+        # A task's own forks, such as a multiprocessing pool, must not inherit our handler.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        resource.setrlimit(resource.RLIMIT_NOFILE, job.open_files)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGALRM, signal.SIGCHLD, signal.SIGINT, signal.SIGHUP, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        self._defaults = ProcessDefaults()
+        self._spawner = Spawner(job, flags, fds.lifeline)
+        site = job.config.site
+        self._file_wait = 0 if site.capabilities.one_host else site.timing.grace
+
+    def serve(self) -> NoReturn:
+        while True:
+            order = self._channel.receive()
+            if isinstance(order, RunParcel):
+                self._channel.send(ParcelDone(tainted=not self._run_parcel(order)))
+
+    def _run_parcel(self, order: RunParcel) -> bool:
+        """Returns whether this process is fit for more tasks."""
+        parcel, job = PARCELS.decode(order.parcel), self._job
+        resources = parcel.resources
+        self._spawner.begin_parcel()
+        slot = SlotEnvironment(self._spawner, resources, order.slot)
+        needs_launcher = bool(resources.surroundings) or resources.ranks > 1
+        seen_files: set[tuple[str, int]] = set()  # replicas often share a producer's
+        outputs: dict[Key, Delivered] | None = {}  # the last task's, if it succeeded
+        for spec in admitted_tasks(parcel, order.first_in_job, job.end, self._flags, self._take_token):
+            group = parcel.groups[spec.group]
+            if spec.chained and (outputs is None or not add_chained_inputs(spec, group, outputs)):
+                self._channel.send_later(markers.Returned([spec.task]))
+                outputs = None
+                continue
+            task = RunTask(job.layout.root, group, spec, resources, self._file_wait)
+            ctx = TaskContext(task, self._channel, slot.environ, seen_files, slot)
+            # A site's rule for "*" is not meant for internal tasks.
+            launched = needs_launcher and not group.hidden
+            outputs = ctx.outputs if self._run_attempt(ctx, slot if launched else None) else None
+            if not (group.spawns or launched) and left_something_running():
+                return False
+        return True
+
+    def _run_attempt(self, ctx: TaskContext, launch_in: SlotEnvironment | None) -> bool:
+        """Run one task and report it. Returns whether it succeeded."""
+        spec, group = ctx.task.spec, ctx.group
+        at, began, cpu = round(time.time(), 3), time.monotonic(), time.process_time()
+        keeps_checkpoint = spec.attempt > 1 and not spec.discard_checkpoint
+        stamp = _checkpoint_stamp(ctx.checkpoint_folder) if keeps_checkpoint else ""
+        self._channel.send(markers.Started(spec.task, at, stamp))
+        finished = markers.Finished(spec.task, at, 0)
+
+        def prepare_and_call(ctx: TaskContext) -> Outcome | None:
+            if spec.dirty:
+                self._set_earlier_attempt_aside(ctx)
+            if gone := [file for file in spec.products if not ctx.await_file(file.path, file.size)]:
+                finished.purged = tuple({file.producer: None for file in gone})
+                return Outcome("input", error=f"{ctx.root}/{gone[0].path} has gone, or is cut short.")
+            if launch_in:
+                from hpcflow.runner.launcher import Launcher
+
+                return Launcher(ctx, launch_in).call()
+            return call_entry(ctx)
+
+        outcome = outcome_of_call(prepare_and_call, ctx)
+        seconds = time.monotonic() - began
+        finished.seconds, finished.cpu, finished.memory = round(seconds, 6), round(ctx.cpu, 3), ctx.memory
+        if seconds > 0.01 and not group.spawns:
+            finished.cpu = round(ctx.cpu + time.process_time() - cpu, 3)
+            finished.memory = max(ctx.memory, peak_memory())
+        if not outcome.succeeded:
+            # A program's failure was checked as it ended, but a Python task's was not.
+            disk_full = outcome.reason == "error" and not group.spawns and disk_is_full(ctx.root)
+            outcome = _shortened(classify(outcome, disk_full=disk_full))
+        elif group.products:
+            finished.sizes = tuple(_size_of(f"{ctx.folder}/{name}") for name in group.products)
+        finished.outcome = outcome
+        self._await_printed()
+        if not group.spawns:
+            self._defaults.restore()
+        self._channel.send_later(finished)
+        return outcome.succeeded
+
+    def _set_earlier_attempt_aside(self, ctx: TaskContext) -> None:
+        """Move the task's folder to `attempts/`. Emptying it would not do, since a process may live on."""
+        aside = f"{self._job.layout.attempts}/{ctx.relative_folder}/{max(1, ctx.attempt - 1)}"
+        if ctx.relative_folder and not ctx.group.shares_folder:
+            _move_if_there(ctx.folder, aside)
+        if ctx.relative_folder and ctx.task.spec.discard_checkpoint:
+            _move_if_there(ctx.checkpoint_folder, f"{aside}-checkpoint")
+
+    def _await_printed(self) -> None:
+        """Wait until the runner has taken what this task printed, so that it is filed under this task."""
+        for _ in range(1000):  # a process that it left behind might print for ever
+            if not self._printed.poll(0):
+                return
+            time.sleep(0.0005)
+
+    def _take_token(self) -> bool:
+        try:
+            return bool(os.read(self._tokens, 1))
+        except BlockingIOError:
+            return False
+
+    def _exit_with_runner(self) -> NoReturn:
+        signal_session(self._pid, signal.SIGKILL)
+        os._exit(0)
+
+
+def _shortened(outcome: Outcome) -> Outcome:
+    if len(error := outcome.error) <= MAX_ERROR:
+        return outcome
+    return replace(outcome, error=error[: MAX_ERROR // 2] + "\n[...]\n" + error[-MAX_ERROR // 2 :])
+
+
+def _move_if_there(folder: str, target: str) -> None:
+    if os.path.lexists(folder):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.rename(folder, f"{target}-{os.urandom(2).hex()}" if os.path.lexists(target) else target)
+
+
+def _size_of(path: str) -> int:
+    """A file's size, 0 for a folder, or -1 if there is neither."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return -1
+    return status.st_size if stat.S_ISREG(status.st_mode) else 0
+
+
+def _checkpoint_stamp(folder: str) -> str:
+    """Text that changes whenever a file in the folder does. Empty if it has none."""
+    latest = size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                status = os.stat(f"{parent}/{name}")
+                latest, size = max(latest, status.st_mtime_ns), size + status.st_size
+    return f"{latest}-{size}" if latest else ""

@@ -188,7 +188,7 @@ def test_gpus_are_passed_on(private):
 
 
 def test_a_pull_whose_process_has_died_is_taken_over(tmp_path, monkeypatch):
-    monkeypatch.setattr("hpcflow.launch.images.BEAT", 0.05)
+    monkeypatch.setattr("hpcflow.launch.images.PULL_HEARTBEAT", 0.05)
     target, made = tmp_path / "image", []
     (tmp_path / "image.claim1").write_text("..")
 

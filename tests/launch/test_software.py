@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cluster import installed, require
 from hpcflow import Resources, Software
-from hpcflow.launch.software import Changes
+from hpcflow.launch.software import EnvironmentChanges
 from packages import package, shell
 
 
@@ -184,7 +184,7 @@ def test_python_steps_stay_warm_in_their_own_environments(user):
     assert outputs["Shell"] == {"name": "a"}
     assert outputs["Parent"] == {"total": "None15000"}
     assert "looked from Look3" in user.hpcflow("logs", "main.Look3", "--instance", user.instance).stdout
-    assert not list((user.instance / ".hpcflow" / "guests").iterdir())
+    assert not list((user.instance / ".hpcflow" / "subprocesses").iterdir())
 
 
 ONE_STEP = """
@@ -269,7 +269,7 @@ ENVIRONMENTS = st.dictionaries(st.sampled_from(["PATH", "X", "Y"]), st.text("ab:
 
 @given(ENVIRONMENTS, ENVIRONMENTS, ENVIRONMENTS)
 def test_changes_give_the_activated_environment_and_apply_only_once(job, activated, own):
-    changes = Changes(
+    changes = EnvironmentChanges(
         {name: activated.get(name) for name in {*job, *activated} if job.get(name) != activated.get(name)}
     )
     assert changes.applied(job, job) == activated

@@ -5,9 +5,7 @@ import pytest
 from hpcflow.graph.model import Group
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.instance import journal, markers
-from hpcflow.instance.logs import read_lines
-from hpcflow.instance.timing import RateLimit
-from hpcflow.runner.reporter import Reporter
+from hpcflow.runner.hold_back import HoldBack
 from hpcflow.state.apply import apply
 from hpcflow.state.run_state import RunState
 from hpcflow.state.task_graph import DONE, FAILED, READY, SKIPPED
@@ -28,22 +26,22 @@ from hpcflow.state.task_graph import DONE, FAILED, READY, SKIPPED
         (Outcome("error", 1, then="skip"), "signalled", READY),
     ],
 )
-def test_an_outcome_counts_only_if_no_signal_follows_it(tmp_path, outcome, then, state):
-    reporter = Reporter(str(tmp_path / "log"), 1, RateLimit(1000), None)
-    reporter.add(markers.Hello("token", 0, "1", "host", 0), 0)
-    reporter.add(markers.Claimed("parcel"), 0)
-    reporter.add(markers.Finished(1, 0, 0.5, Outcome("error", 1)), 9.9)  # holds up what follows it
+def test_an_outcome_counts_only_if_no_signal_follows_it(outcome, then, state):
+    held = HoldBack(delay=1)
+    held.add(markers.Hello("token", 0, "1", "host", 0), 0)
+    held.add(markers.Claimed("parcel"), 0)
+    held.add(markers.Finished(1, 0, 0.5, Outcome("error", 1)), 9.9)  # holds up what follows it
     if "warned" in then:
-        reporter.beware(9.99)
-    reporter.add(markers.Finished(0, 0, 0.5, outcome), 10)
-    reporter.write(10.01)
+        held.expect_signal(9.99)
+    held.add(markers.Finished(0, 0, 0.5, outcome), 10)
+    written = held.take_due(10.01)
     if "signalled" in then:
-        reporter.disown()
+        held.job_signalled()
     if then != "killed":
-        reporter.write(12)
+        written += held.take_due(12)
     run = RunState()
     apply(run, journal.Defined([Group("task", "", replicas=2)]))
     apply(run, journal.Published("parcel", [1, 0]))
-    apply(run, journal.MarkersRead("runner", 0, read_lines(str(tmp_path / "log"), 0, markers.MARKERS)[0]))
+    apply(run, journal.MarkersRead("runner", 0, written))
     apply(run, journal.RunnerLost("runner"))
     assert run.graph.state_of(0) == state

@@ -1,16 +1,35 @@
-"""Command lines of the site file, with {placeholders}. No shell reads them."""
+"""Expanding the paths and the command templates that users write. No shell reads them."""
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Mapping
+from functools import lru_cache
 
+from hpcflow.instance.layout import Layout
+from hpcflow.instance.manifest import read_manifest
 from hpcflow.site.options import PLACEHOLDER
 from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 
-def fill(template: str, values: Mapping[str, object], what: str) -> list[str]:
-    """Its words. A placeholder for a list stands alone, and becomes any number of words."""
+@lru_cache(maxsize=1)
+def launch_folder(root: str) -> str:
+    """Where the run was launched, or the instance if this host has no such folder."""
+    folder = read_manifest(Layout(root)).request.cwd
+    return folder if os.path.isdir(folder) else root
+
+
+def expand_path(path: str, folder: str) -> str:
+    """An absolute path, for one that may hold `~` and variables, or be relative to `folder`."""
+    return os.path.normpath(os.path.join(folder, os.path.expandvars(os.path.expanduser(path))))
+
+
+def expand_command(template: str, values: Mapping[str, object], what: str) -> list[str]:
+    """Split a command into words, and fill in its {placeholders}. Messages call the command `what`.
+
+    A placeholder for a list must stand alone, and becomes any number of words.
+    """
     try:
         words = shlex.split(template)
     except ValueError as error:

@@ -1,0 +1,254 @@
+"""The one `Context` that entry functions get, in a worker or in its subprocess, and calling them with it."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from hpcflow.graph.front_end import find_entry
+from hpcflow.graph.model import REPLICA_MASK, Group
+from hpcflow.graph.outcomes import SUCCESS, Outcome
+from hpcflow.graph.values import Delivered, Key, Value
+from hpcflow.instance import markers
+from hpcflow.instance.files import await_file
+from hpcflow.instance.layout import CHECKPOINTS
+from hpcflow.runner.outcomes import outcome_of_error
+from hpcflow.runner.protocol import Report, Resume, RunTask, Wait, WorkerChannel
+from hpcflow.util.errors import HpcflowError
+
+if TYPE_CHECKING:
+    from resource import struct_rusage
+
+MOST_NAMED_KEYS = 100  # in a wait for more, the head takes any watched value as its end
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+class Programs(Protocol):
+    """Runs a task's programs: plainly in its slot, or with its software, ranks and image."""
+
+    def environment_for(self, env: Mapping[str, str], of_task: Mapping[str, str]) -> dict[str, str]: ...
+
+    def run(
+        self, argv: Sequence[str], env: dict[str, str], launches: bool
+    ) -> tuple[Outcome, struct_rusage | None]: ...
+
+
+class TaskContext:
+    """See `hpcflow.graph.context.Context`.
+
+    `seen_files` are producers' files that need no second look. `world` is mpi4py's communicator, if the
+    task has ranks. Of those only rank 0 has a `channel`, and what the others report goes nowhere.
+    """
+
+    def __init__(
+        self,
+        task: RunTask,
+        channel: WorkerChannel | None,
+        environ: Mapping[str, str],
+        seen_files: set[tuple[str, int]],
+        programs: Programs | None = None,
+        world: Any = None,
+    ) -> None:
+        self.task, self.channel, self.environ, self.programs = task, channel, environ, programs
+        self._seen_files, self._world = seen_files, world
+        spec = task.spec
+        self.root, self.group, self.resources = task.root, task.group, task.resources
+        self.replica, self.rank = spec.task & REPLICA_MASK, world.rank if world else 0
+        self.name = self.group.task_name(self.replica)
+        self.relative_folder = self.group.task_folder(self.replica)
+        self.folder = f"{self.root}/{self.relative_folder}"
+        self.attempt, self.restarts, self.in_place = spec.attempt, spec.restarts, spec.in_place
+        self.skipped: Collection[str] = frozenset(spec.skipped)
+        self.values: Mapping[Key, Delivered]
+        self.values = self._values = dict(spec.values)
+        self.outputs: dict[Key, Delivered] = {}
+        self.rank_children: set[str] = set()  # the names of those that this rank of several has created
+        self.cpu, self.memory = 0.0, 0  # that its programs have used
+        self._id = spec.task
+        self._entered = False
+        self._files_deadline = 0.0
+        self._watched: set[Key] = set()
+        self._requests = self._answered = self._latest_order = 0
+
+    @property
+    def checkpoint_folder(self) -> str:
+        return f"{self.root}/{CHECKPOINTS}/{self.relative_folder}"
+
+    def communicator(self) -> Any:
+        from hpcflow.launch.mpi import lone_communicator
+
+        return self._world or lone_communicator()
+
+    def enter(self) -> None:
+        if not self._entered:
+            try:
+                os.mkdir(self.folder)
+            except (FileNotFoundError, FileExistsError):
+                os.makedirs(self.folder, exist_ok=True)
+        os.chdir(self.folder)
+        self._entered = True
+
+    def await_file(self, path: str, size: int) -> bool:
+        if (path, size) in self._seen_files:
+            return True
+        wait, now = self.task.file_wait, time.monotonic()
+        self._files_deadline = self._files_deadline or now + wait
+        # On one host nothing lags, and a file that has shrunk was edited on purpose.
+        found = await_file(os.path.join(self.root, path), size if wait else 0, self._files_deadline - now)
+        if found:
+            self._seen_files.add((path, size))
+        return found
+
+    def checkpoint(self) -> str:
+        os.makedirs(self.checkpoint_folder, exist_ok=True)
+        return self.checkpoint_folder
+
+    def environment_for(self, env: Mapping[str, str]) -> dict[str, str]:
+        of_task = {
+            "HPCFLOW_TASK": self.name,
+            "HPCFLOW_ATTEMPT": str(self.attempt),
+            "HPCFLOW_CHECKPOINT": self.checkpoint_folder,
+        }
+        return self.programs.environment_for(env, of_task) if self.programs else dict(env)
+
+    def run(self, argv: Sequence[str], env: Mapping[str, str], launches: bool = False) -> Outcome:
+        if not self.programs:
+            raise HpcflowError("only a task that spawns can run a program.")
+        if not self._entered:
+            self.enter()
+        outcome, usage = self.programs.run(argv, self.environment_for(env), launches)
+        if usage:
+            self.cpu += usage.ru_utime + usage.ru_stime
+            self.memory = max(self.memory, usage.ru_maxrss * _RSS_UNIT)
+        return outcome
+
+    def output(self, name: str, value: Value) -> None:
+        self.outputs[self.group.name, name] = value
+        self._send(markers.OutputSet(self._id, name, value))
+
+    def create(self, groups: Iterable[Group]) -> None:
+        created = list(groups)
+        if self._world:
+            self.rank_children.update(group.name for group in created)
+        self._send(markers.Created(self._id, created))
+
+    def watch(self, keys: Iterable[Key]) -> None:
+        if new := [key for key in dict.fromkeys(keys) if key not in self._watched]:
+            self._watched.update(new)
+            self._requests += 1
+            self._send(markers.Watching(self._id, new, self._requests))
+
+    def wait(self, keys: Collection[Key], timeout: float | None = None) -> list[Key]:
+        if not self.channel:
+            raise HpcflowError("only rank 0 can wait for a value.\n  Read it there, and share it with bcast.")
+        values, arrived = self._values, dict[Key, None]()
+        self.watch(key for key in keys if key not in values)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        named = list(keys) if len(keys) <= MOST_NAMED_KEYS else []
+        while self._answered < self._requests or not (
+            any(key in values for key in keys) if keys else arrived
+        ):
+            left = None if deadline is None else max(0, deadline - time.monotonic())
+            indefinite = left is None and self._answered == self._requests
+            flush_streams()
+            self.channel.send(Wait(markers.Blocked(self._id, named, self._latest_order, indefinite), left))
+            order = self.channel.receive()
+            assert isinstance(order, Resume)
+            for delivery in order.deliveries:
+                self._answered = max(self._answered, delivery.answered)
+                for key, value in delivery.values:
+                    if key not in values:
+                        arrived[key] = None
+                    values[key] = value
+                    if value.order > self._latest_order:
+                        self._latest_order = value.order
+            if deadline is not None and time.monotonic() >= deadline:
+                break
+        return list(arrived)
+
+    def cancel(self, name: str) -> None:
+        self._send(markers.Cancelling(self._id, name))
+
+    def tolerate(self, names: Iterable[str]) -> None:
+        self._send(markers.Tolerating(self._id, list(names)))
+
+    def _send(self, report: Report) -> None:
+        if self.channel:
+            self.channel.send(report)
+
+
+def call_entry(ctx: TaskContext) -> Outcome | None:
+    entry = find_entry(ctx.group.entry)
+    if ctx.group.spawns or not ctx.resources.signal:
+        return entry(ctx)
+    with surviving(signal.SIGTERM):  # of the whole job; the runner then sends the task's own signal
+        return entry(ctx)
+
+
+def outcome_of_call(function: Callable[[TaskContext], Outcome | None], ctx: TaskContext) -> Outcome:
+    """Call a function that runs a task, and turn whatever it returns or raises into an outcome."""
+    pid = os.getpid()
+    try:
+        outcome = function(ctx) or SUCCESS
+    except BaseException as error:
+        outcome = outcome_of_error(error)
+    if os.getpid() != pid:  # the task forked, and its child has come back here
+        os._exit(0)
+    flush_streams()
+    return outcome
+
+
+class ProcessDefaults:
+    """The streams and umask of a process that runs one task after another."""
+
+    def __init__(self) -> None:
+        sys.stdout = open(1, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        self._stdout, self._stderr, self._umask = os.dup(1), os.dup(2), os.umask(0o022)
+        os.umask(self._umask)
+
+    def restore(self) -> None:
+        """Undo what a Python task may have done to them, as when it silences a library."""
+        os.dup2(self._stdout, 1)
+        os.dup2(self._stderr, 2)
+        os.umask(self._umask)
+
+
+@contextlib.contextmanager
+def surviving(number: int) -> Iterator[None]:
+    """Let a signal pass. Unlike SIG_IGN, this is not inherited by programs."""
+    before = signal.signal(number, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+def flush_streams() -> None:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except (ValueError, OSError):  # the task may have closed them
+        pass
+
+
+def peak_memory() -> int:
+    """This process's, in bytes."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+
+
+def left_something_running() -> bool:
+    """Whether this process has a live child or a second thread."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return _thread._count() > 0
+    return True

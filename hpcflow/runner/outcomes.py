@@ -1,0 +1,117 @@
+"""Evidence of how an attempt ended: exit statuses, exceptions, the disk and the kernel's OOM killer.
+
+`hpcflow.graph.outcomes.classify` weighs it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import signal
+
+from hpcflow.graph.outcomes import Outcome, Reason
+from hpcflow.instance.files import DISK_FULL
+from hpcflow.util.errors import HpcflowError
+
+_BY_SIGNAL: dict[int, Reason] = {
+    signal.SIGKILL: "killed",
+    signal.SIGINT: "interrupted",
+    signal.SIGTERM: "interrupted",
+    signal.SIGXCPU: "time",
+}
+_EXITED_WELL = Outcome("ok", 0)
+
+
+class InfrastructureFailure(BaseException):
+    """An end that is not the task's doing. Entries do not catch it, so no rule of the workflow sees it."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+def outcome_of_status(status: int) -> Outcome:
+    """What a program's status from `wait` says."""
+    if not status:
+        return _EXITED_WELL
+    code = os.waitstatus_to_exitcode(status)
+    # A shell reports the signal that ended its last command as 128 + n.
+    number = -code if code < 0 else code - 128
+    if 0 < number < 32:
+        return Outcome(_BY_SIGNAL.get(number, "signal"), 128 + number)
+    return Outcome("error", code)
+
+
+def outcome_of_death(status: int, who: str = "its process") -> Outcome:
+    """The same for a process that should have outlived its task, so that even 0 is a failure."""
+    ended = outcome_of_status(status)
+    how = f"signal {os.WTERMSIG(status)}" if os.WIFSIGNALED(status) else f"exit code {ended.exit_code}"
+    reason = "error" if ended.reason == "ok" else ended.reason
+    return Outcome(reason, ended.exit_code, f"{who} ended in the middle of the task, with {how}")
+
+
+def outcome_of_error(error: BaseException) -> Outcome:
+    """What an exception says that an entry function let through."""
+    if isinstance(error, InfrastructureFailure):
+        return error.outcome
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        return Outcome("disk")
+    if isinstance(error, MemoryError):
+        return Outcome("memory")
+    if isinstance(error, HpcflowError | OSError):
+        text = str(error)
+    else:
+        import traceback
+
+        text = "".join(traceback.format_exception(error))
+    return Outcome("setup", error=text.encode(errors="backslashreplace").decode())
+
+
+def outcome_of_failed_start(program: str, error: OSError | ValueError) -> Outcome:
+    if isinstance(error, ValueError):
+        return Outcome("setup", error=f"cannot start {program}: its arguments hold a NUL byte.")
+    if error.errno in DISK_FULL:
+        raise InfrastructureFailure(Outcome("disk"))
+    text = f"cannot start {program}: {error.strerror}."
+    if error.errno == errno.E2BIG:
+        text += "\nPass a folder, or a file that lists the items, instead of an argument for each."
+    return Outcome("setup", 127 if error.errno == errno.ENOENT else 126, text)
+
+
+def disk_is_full(folder: str) -> bool:
+    """Whether a small file cannot be written there, for lack of space or quota."""
+    probe = f"{folder}/.probe-{os.urandom(4).hex()}"
+    try:
+        with open(probe, "xb") as file:
+            file.write(bytes(1 << 16))
+    except OSError as error:
+        return error.errno in DISK_FULL
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(probe)
+    return False
+
+
+class OomCounter:
+    """The kernel's count of processes that it killed for memory in this job's control group."""
+
+    def __init__(self) -> None:
+        self._path = ""
+        with contextlib.suppress(OSError), open("/proc/self/cgroup") as file:
+            for line in file:
+                _, controllers, group = line.rstrip("\n").split(":", 2)
+                if "memory" in controllers.split(","):
+                    self._path = f"/sys/fs/cgroup/memory{group}/memory.oom_control"
+                elif not (controllers or self._path):
+                    self._path = f"/sys/fs/cgroup{group}/memory.events"
+        self._count = self._read()
+
+    def has_struck(self) -> bool:
+        """Whether the count has risen since the last call."""
+        before, self._count = self._count, self._read()
+        return self._count > before
+
+    def _read(self) -> int:
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:
+            return next((int(line.split()[1]) for line in file if line.startswith(b"oom_kill ")), 0)
+        return 0

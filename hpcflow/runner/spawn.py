@@ -1,0 +1,220 @@
+"""Starting programs in a worker's slot, and signalling all that they start.
+
+Each worker leads a session, and each program a process group within it. The session therefore holds all
+that a task starts, whatever groups the task makes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hpcflow.graph.context import STDERR, STDOUT
+from hpcflow.graph.outcomes import Outcome, classify
+from hpcflow.graph.resources import Resources
+from hpcflow.instance.layout import Layout
+from hpcflow.instance.messages import RunnerConfig
+from hpcflow.instance.timing import LAUNCHER_EXIT
+from hpcflow.runner.outcomes import (
+    InfrastructureFailure,
+    OomCounter,
+    disk_is_full,
+    outcome_of_failed_start,
+    outcome_of_status,
+)
+from hpcflow.runner.protocol import SharedFlags, Slot
+from hpcflow.util.files import which
+from hpcflow.util.host import GPU_VARIABLES
+
+if TYPE_CHECKING:
+    from resource import struct_rusage
+
+_JOB_PREFIXES = ("SLURM_", "SLURMD_", "HPCFLOW_", *GPU_VARIABLES)  # reach a program whatever its environment
+_TASKS_FILES = [
+    (os.POSIX_SPAWN_OPEN, number, name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    for number, name in ((1, STDOUT), (2, STDERR))
+]
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+FileActions = Sequence[tuple[Any, ...]]  # of posix_spawn
+
+
+class JobInfo:
+    """What holds for the whole job. The runner makes it, and its workers inherit it."""
+
+    def __init__(self, layout: Layout, config: RunnerConfig, end: float, open_files: tuple[int, int]) -> None:
+        self.layout, self.config = layout, config
+        self.end = end  # by the monotonic clock
+        self.open_files = open_files  # the limit that the job started with
+        self.oom = OomCounter()
+        # A file in memory, where workers leave for each other what is slow to find out.
+        self.cache_fd: int | None = None
+        with contextlib.suppress(AttributeError, OSError):
+            self.cache_fd = os.memfd_create("hpcflow")
+
+
+class Spawner:
+    """Starts a worker's programs one at a time, so that the runner can signal them and none outlives it.
+
+    `lifeline` is a pipe whose other end only the runner holds.
+    """
+
+    def __init__(self, job: JobInfo, flags: SharedFlags, lifeline: int) -> None:
+        self.job, self.flags, self._lifeline = job, flags, lifeline
+        self._pid = os.getpid()
+        self._job_signalled = False
+        if hasattr(fcntl, "F_SETSIG"):
+            # However the runner dies, its end of this pipe closes, and Linux then kills the pipe's owner.
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -self._pid)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        self._catches_sigterm = False
+        self._paths: dict[tuple[str, str], str] = {}  # of programs, by name and PATH
+
+    def begin_parcel(self) -> None:
+        """Forget what earlier parcels found out or caused."""
+        self._catches_sigterm = False
+        self._paths.clear()
+        self.job.oom.has_struck()
+
+    def run(
+        self, argv: Sequence[str], env: dict[str, str], time_to_save: float, files: FileActions = _TASKS_FILES
+    ) -> tuple[Outcome, struct_rusage | None]:
+        """Run a program in the current folder, and end whatever it leaves behind.
+
+        `time_to_save` is how long its children may go on after a signal that the task asked for.
+        """
+        began, flags = time.monotonic(), self.flags
+        pid = self.start(argv, env, files)
+        if isinstance(pid, Outcome):
+            return pid, None
+        self.set_current(pid)
+        _, status, usage = os.wait4(pid, 0)
+        if self._job_signalled or flags.stopped_for != "ok" or flags.warned:
+            # A shell dies at once, while its program saves or its launcher ends the ranks.
+            _await_group(pid, time_to_save if flags.warned else LAUNCHER_EXIT)
+        signal_group(pid, signal.SIGKILL)
+        self.set_current(0)
+        return self.conclude(outcome_of_status(status), time.monotonic() - began), usage
+
+    def start(self, argv: Sequence[str], env: dict[str, str], files: FileActions) -> int | Outcome:
+        """The id of a new process that leads its own group, or why there is none."""
+        if self.flags.stopped_for != "ok":
+            return Outcome(self.flags.stopped_for)
+        try:
+            return self._spawn(argv, env, files)
+        except (OSError, ValueError) as error:
+            return outcome_of_failed_start(argv[0], error)
+
+    def set_current(self, pid: int) -> None:
+        """Make a process the one that the runner's signals and death are for. Zero for none."""
+        if not self._catches_sigterm:
+            # The worker outlives a signal to the job, so that the program can use its grace period.
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+            self._catches_sigterm = True
+        self.flags.program = pid
+        try:  # noqa: SIM105
+            fcntl.fcntl(self._lifeline, fcntl.F_SETOWN, -(pid or self._pid))
+        except ProcessLookupError:
+            pass
+
+    def conclude(self, seen: Outcome, seconds: float) -> Outcome:
+        """Classify the end of a program. Raises InfrastructureFailure unless the workflow may see it."""
+        failed, stopped_for = seen.reason != "ok", self.flags.stopped_for
+        signalled, self._job_signalled = self._job_signalled, False
+        # A script may exit with 0 although the kernel killed its child. Where tasks share the
+        # job, the count cannot say whose child that was.
+        alone = not self.job.config.shape.packs and (failed or seconds > 0.05)
+        oom_killed = (alone or seen.reason == "killed") and self.job.oom.has_struck()
+        disk_full = failed and not signalled and stopped_for == "ok" and disk_is_full(".")
+        outcome = classify(
+            seen, job_signalled=signalled, stopped_for=stopped_for, disk_full=disk_full, oom_killed=oom_killed
+        )
+        if outcome is not seen and outcome.reason not in ("time", "memory"):
+            raise InfrastructureFailure(outcome)
+        return outcome
+
+    def _on_sigterm(self, number: int, frame: object) -> None:
+        self._job_signalled = True
+        if not self.flags.program:
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+
+    def _spawn(self, argv: Sequence[str], env: dict[str, str], files: FileActions) -> int:
+        program = argv[0] if "/" in argv[0] else self._find(argv[0], env)
+        try:
+            return os.posix_spawn(
+                program, list(argv), env, file_actions=files, setpgroup=0, setsigdef=_IGNORED_BY_PYTHON
+            )
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            return self._spawn(["/bin/sh", program, *argv[1:]], env, files)  # a script with no #! line
+
+    def _find(self, name: str, env: Mapping[str, str]) -> str:
+        key = name, env.get("PATH", "/usr/local/bin:/usr/bin:/bin")
+        if not self._paths.get(key):
+            self._paths[key] = which(name, {"PATH": key[1]})
+        if not self._paths[key]:
+            raise FileNotFoundError(errno.ENOENT, "it is not on the task's PATH")
+        return self._paths[key]
+
+
+class SlotEnvironment:
+    """The variables that a parcel's tasks get from their slot, and the plain way to run their programs."""
+
+    def __init__(self, spawner: Spawner, resources: Resources, slot: Slot) -> None:
+        self.spawner, self.job, self.resources, self.slot = spawner, spawner.job, resources, slot
+        shape = self.job.config.shape
+        cpus = str(min(resources.cpus, len(slot.cores)) if shape.packs else resources.cpus)
+        os.environ["HPCFLOW_CPUS"] = cpus
+        os.environ.setdefault("OMP_NUM_THREADS", cpus)
+        # On a laptop, a task that does not mention GPUs keeps those that it would have had.
+        if shape.packs and shape.gpus and (slot.gpus or not shape.local):
+            for name in [name for name in GPU_VARIABLES if name in os.environ] or GPU_VARIABLES[:1]:
+                os.environ[name] = ",".join(slot.gpus)
+        self.environ = dict(os.environ)
+        self._defaults = {"OMP_NUM_THREADS": self.environ["OMP_NUM_THREADS"]}
+        self._of_job = {name: value for name, value in self.environ.items() if name.startswith(_JOB_PREFIXES)}
+        self._time_to_save = resources.signal_seconds
+
+    def environment_for(self, env: Mapping[str, str], of_task: Mapping[str, str]) -> dict[str, str]:
+        return {**self._defaults, **env, **self._of_job, **of_task}
+
+    def run(
+        self, argv: Sequence[str], env: dict[str, str], launches: bool = False
+    ) -> tuple[Outcome, struct_rusage | None]:
+        return self.spawner.run(argv, env, self._time_to_save)
+
+
+def signal_session(leader: int, number: int) -> None:
+    """Signal the groups that a session's programs have made, but not the leader's own."""
+    groups = set()
+    with contextlib.suppress(FileNotFoundError):
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if os.getsid(int(name)) == leader:
+                    groups.add(os.getpgid(int(name)))
+    for group in groups - {leader}:
+        signal_group(group, number)
+
+
+def signal_group(group: int, number: int) -> None:
+    try:  # noqa: SIM105
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        pass
+
+
+def _await_group(pid: int, seconds: float) -> None:
+    """Wait until a process group is empty, as the runner's SIGKILL makes it. The bound is for zombies."""
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        while time.monotonic() < deadline:
+            os.killpg(pid, 0)
+            time.sleep(0.02)

@@ -1,0 +1,127 @@
+"""A process that runs Python tasks for a worker: in other software, in a container, or as an MPI rank."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import signal
+import sys
+import time
+from typing import Any, NoReturn
+
+from msgspec import json
+from msgspec.structs import replace
+
+from hpcflow.graph.outcomes import Outcome
+from hpcflow.instance.files import write_whole
+from hpcflow.launch.mpi import import_mpi, mismatch
+from hpcflow.runner.context import (
+    ProcessDefaults,
+    TaskContext,
+    call_entry,
+    flush_streams,
+    left_something_running,
+    outcome_of_call,
+    peak_memory,
+)
+from hpcflow.runner.outcomes import outcome_of_error
+from hpcflow.runner.protocol import (
+    FAILURE_FILE,
+    ORDERS_PIPE,
+    REPORTS_PIPE,
+    RunTask,
+    SubprocessReady,
+    TaskDone,
+    WorkerChannel,
+)
+from hpcflow.util.errors import HpcflowError
+
+
+def serve(folder: str, ranks: int, launcher: str) -> NoReturn:
+    """Run tasks from the pipes in `folder`, until the worker closes them."""
+    defaults = ProcessDefaults()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if ranks > 1:
+        _serve_as_rank(folder, ranks, launcher)
+    channel = _connect(folder)
+    while True:
+        task = channel.receive()
+        assert isinstance(task, RunTask)
+        cpu = time.process_time()
+        outcome = outcome_of_call(call_entry, TaskContext(task, channel, os.environ, set()))
+        defaults.restore()
+        channel.send(TaskDone(outcome, time.process_time() - cpu, peak_memory(), left_something_running()))
+
+
+def _connect(folder: str) -> WorkerChannel:
+    try:
+        reports = os.open(f"{folder}/{REPORTS_PIPE}", os.O_WRONLY | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno != errno.ENXIO:  # a named pipe has its reader only on that reader's own host
+            raise
+        raise HpcflowError("the MPI launcher must start rank 0 on the node that it runs on.") from None
+    os.set_blocking(reports, True)
+    channel = WorkerChannel(os.open(f"{folder}/{ORDERS_PIPE}", os.O_RDONLY), reports, lambda: _exit(1))
+    channel.send(SubprocessReady())
+    return channel
+
+
+def _serve_as_rank(folder: str, ranks: int, launcher: str) -> NoReturn:
+    """Run one task only: stray messages could reach the next, and idle ranks would hold the slot."""
+    rank = 0
+    try:
+        mpi = import_mpi()
+        world, rank = mpi.COMM_WORLD, mpi.COMM_WORLD.rank
+        if world.size != ranks:
+            _fail(folder, rank, mismatch(launcher, f" (MPI sees {world.size} of {ranks})"))
+        ours = world.Dup()  # apart from the task's own messages
+        channel = None if rank else _connect(folder)
+        task: RunTask = ours.bcast(channel.receive() if channel else None)
+        ctx = TaskContext(task, channel, os.environ, set(), world=world)
+        for file in task.spec.products if rank else ():  # the worker has waited for them on rank 0's node
+            ctx.await_file(file.path, file.size)
+        outcome = outcome_of_call(call_entry, ctx)
+        if not outcome.succeeded:
+            _fail(folder, rank, replace(outcome, error=_placed(outcome.error, f"on rank {rank} of {ranks}")))
+        if not mpi.Is_finalized():
+            _await_all_ranks(ours, ctx.rank_children)
+        if channel:
+            channel.send(TaskDone(outcome, time.process_time(), peak_memory(), tainted=True))
+        if not mpi.Is_finalized():
+            mpi.Finalize()
+    except Exception as error:
+        _fail(folder, rank, outcome_of_error(error))
+    _exit(0)
+
+
+def _placed(error: str, place: str) -> str:
+    if error.startswith("Traceback"):
+        return error.replace("Traceback", f"Traceback {place}", 1)
+    return error and f"{place}: {error}"
+
+
+def _await_all_ranks(ranks: Any, children: set[str]) -> None:
+    """Wait until every rank has finished, and check that this one created no child that rank 0 did not."""
+    barrier, pause = ranks.Ibarrier(), 0.0005
+    while not barrier.Test():  # a plain barrier spins, on cores that a waiting rank 0 has lent
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
+    if strays := children - ranks.bcast(children):
+        raise HpcflowError(f"{min(strays)} was created on rank {ranks.rank}, but only rank 0's children run.")
+
+
+def _fail(folder: str, rank: int, outcome: Outcome) -> NoReturn:
+    with contextlib.suppress(OSError):
+        write_whole(f"{folder}/{FAILURE_FILE}{rank}-{os.urandom(4).hex()}", [json.encode(outcome)])
+    _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    """Exit, whatever threads are left. A rank that fails takes the others along."""
+    flush_streams()
+    mpi = sys.modules.get("mpi4py.MPI")
+    if status and mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # its notice would bury what the task printed
+        mpi.COMM_WORLD.Abort(status)
+    os._exit(status)
