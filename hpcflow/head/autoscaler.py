@@ -97,7 +97,7 @@ class SubmitBackoff:
         self.batch = MOST_JOBS  # the most jobs worth asking for at once
         self.retry_at = 0.0
         self.local_failed = False
-        self._can_avoid_nodes = True
+        self._can_avoid_nodes = ctx.site.capabilities.avoids_nodes
         self._refusals = 0  # in a row
         self._refused_since = NEVER
         self._ended_at_refusal = 0

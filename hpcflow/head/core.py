@@ -15,7 +15,7 @@ from hpcflow.head.ready_queues import ReadyQueues
 from hpcflow.head.shutdown import Shutdown
 from hpcflow.instance import markers
 from hpcflow.instance.journal import MarkersRead, Record, Withdrawn
-from hpcflow.instance.messages import Adopted, Kill
+from hpcflow.instance.messages import HEAD_CLAIMANT, Adopted, Kill
 from hpcflow.state.task_graph import READY
 from hpcflow.util.units import NEVER
 
@@ -50,6 +50,7 @@ class HeadCore:
     def markers_read(self, read: MarkersRead) -> None:
         ctx, state, runner, lines = self.ctx, self.state, read.runner, read.markers
         self._detector.heard_from(runner)
+        self._note_durations(lines)
         # A parcel that the journal does not know came from a head that had been replaced. This must be
         # seen before the markers are applied, which forgets parcels as they end.
         stray = any(type(m) is markers.Claimed and m.parcel not in state.parcels for m in lines)
@@ -58,17 +59,12 @@ class HeadCore:
         if stray:
             ctx.stop_runner(runner)
         for marker in lines:
-            if type(marker) is markers.Finished:
-                if marker.outcome.reason == "ok" and not stray:
-                    self.queues.estimate_for(marker.task).add(marker.seconds)
-            elif type(marker) is markers.Claimed:
+            if type(marker) is markers.Claimed:
                 self._parcel_claimed(marker.parcel, runner)
             elif type(marker) is markers.Watching:
                 self._promises.watch(marker.task, marker.keys)
             elif type(marker) is markers.Parked:
                 self._promises.wake_if_ready(marker.task)
-            elif type(marker) is markers.Returned and marker.behind and not stray:
-                self.queues.estimate_for(marker.tasks[0]).add(marker.behind)
             elif type(marker) is markers.Hello and runner in state.runners:
                 self._detector.runner_started(runner)
                 if not marker.token.startswith(f"{ctx.prefix}{ctx.epoch}-"):
@@ -91,7 +87,7 @@ class HeadCore:
     def withdrawn(self, parcel: str) -> None:
         self.ctx.record(Withdrawn(parcel))
         self.queues.parcel_taken(parcel)
-        self.ctx.do(Discard(parcel, "head"))
+        self.ctx.do(Discard(parcel, HEAD_CLAIMANT))
         self._autoscaler.request_review()
 
     def cancel_failed(self) -> None:
@@ -131,6 +127,15 @@ class HeadCore:
         self.ctx.do(Send(runner, Adopted(self.ctx.epoch)))
         if self.ctx.has_old_format(self.state.runners[runner]):
             self.ctx.ask_to_leave(runner)
+
+    def _note_durations(self, lines: list[markers.Marker]) -> None:
+        """Learn how long tasks take. Those of a replaced head's parcels may not even be in this graph."""
+        held = self.state.parcel_of
+        for marker in lines:
+            if type(marker) is markers.Finished and marker.outcome.reason == "ok" and marker.task in held:
+                self.queues.estimate_for(marker.task).add(marker.seconds)
+            elif type(marker) is markers.Returned and marker.behind and marker.tasks[0] in held:
+                self.queues.estimate_for(marker.tasks[0]).add(marker.behind)
 
     def _parcel_claimed(self, name: str, runner: str) -> None:
         self.queues.parcel_taken(name)

@@ -29,7 +29,7 @@ from hpcflow.instance.files import claim_by_rename, write_whole
 from hpcflow.instance.journal import Submitting
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.logs import append_lines
-from hpcflow.instance.messages import Message
+from hpcflow.instance.messages import HEAD_CLAIMANT, Message
 from hpcflow.site.model import Site
 
 
@@ -104,7 +104,7 @@ class Driver:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(f"{self._parcel(name)}.{runner}")
             case Withdraw(name):
-                if claim_by_rename(self._parcel(name), "head"):
+                if claim_by_rename(self._parcel(name), HEAD_CLAIMANT):
                     self.core.withdrawn(name)
             case Audit(runners, jobs):
                 out_of_memory = self.cluster.out_of_memory(jobs, self.layout.jobs) if jobs else ()

@@ -15,7 +15,7 @@ from hpcflow.head.instructions import Audit, Cancel, Poll
 from hpcflow.head.ready_queues import ReadyQueues
 from hpcflow.instance import timing
 from hpcflow.instance.journal import JobEnded, JobSeen, RunnerLost, Withdrawn
-from hpcflow.instance.messages import ParcelName
+from hpcflow.instance.messages import HEAD_CLAIMANT, ParcelName
 from hpcflow.state.run_state import JobState, job_name, job_of
 from hpcflow.util.units import NEVER
 
@@ -129,6 +129,8 @@ class FailureDetector:
                 hello = state.runners[name].hello
                 self._declare_lost(name, claims.pop(name, []), (hello.token, hello.index) in out_of_memory)
                 self._cancel_if_empty(job_of(name))
+            elif name in claims:
+                self._declare_lost(name, claims.pop(name))
         for name in [name for name, due in self._absent_jobs.items() if due <= ctx.now]:
             del self._absent_jobs[name]
             if runners := self._runners_of(name):  # their first markers were late
@@ -136,8 +138,10 @@ class FailureDetector:
             elif name in state.jobs:
                 self._declare_ended(name, state.jobs[name])
         for name, parcels in claims.items():
-            if name in state.departed or (name not in state.runners and job_of(name) not in state.jobs):
+            if name in state.departed or name == HEAD_CLAIMANT:
                 self._declare_lost(name, parcels)
+            elif name not in state.runners and job_of(name) not in state.jobs:
+                self._suspect([name], known_dead=False)  # it may be alive, with its first markers late
         self._audit_at = min([self._audit_at, *self._absent_jobs.values(), *self._suspects.values()])
 
     def _schedule(self, local: bool) -> PollSchedule:

@@ -96,7 +96,7 @@ class Promises:
         if task in state.parcel_of:
             runner = state.parcel_of[task].runner
             if not self.ctx.has_old_format(state.runners[runner]):  # that one will park the task
-                self.ctx.do(Send(runner, Deliver(task, values, watch.number)))
+                self.ctx.do(Send(runner, Deliver(task, values, watch.number, state.attempt_of(task))))
         elif task in state.parked:
             self.wake_if_ready(task)
 

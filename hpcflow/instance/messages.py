@@ -14,6 +14,7 @@ from hpcflow.instance.markers import LogLine
 from hpcflow.site.model import Shape, Site
 
 MAX_PARCEL = 2048  # tasks
+HEAD_CLAIMANT = "head"  # in place of a runner's name, on a parcel that the head has claimed back
 
 
 class RunnerConfig(Struct, omit_defaults=True):
@@ -96,6 +97,7 @@ class Deliver(LogLine, tag="deliver"):
     task: int
     values: list[tuple[Key, Delivered]]
     answered: int  # the number of the last `Watching` that this takes into account
+    attempt: int  # that asked: a later one on the same runner must not take this for its own answer
 
 
 class Kill(LogLine, tag="kill"):

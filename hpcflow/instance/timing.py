@@ -84,8 +84,11 @@ def lease(grace: float) -> float:
 
 
 def fence_delay(grace: float) -> float:
-    """How long after telling a runner to stop the head waits before it gives that runner's tasks away."""
-    return lease(grace)
+    """How long after telling a runner to stop the head waits before it gives that runner's tasks away.
+
+    The message may take `grace` to show, and a runner that hangs just before then has a whole lease left.
+    """
+    return grace + lease(grace)
 
 
 def inbox_interval(pace: float, grace: float) -> float:

@@ -242,10 +242,9 @@ class RunnerCore:
 
     def _obey(self, message: messages.Message) -> None:
         match message:
-            case messages.Deliver(task):
+            case messages.Deliver():
                 for run in self._runs:
-                    if task in run.indexes:
-                        run.deliveries.append(message)
+                    run.deliver(message)
             case messages.Kill(tasks):
                 for run in self._runs:
                     run.cancel(set(tasks))

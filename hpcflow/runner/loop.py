@@ -61,7 +61,8 @@ class RunnerLoop:
         index = int(os.environ.pop(JOB_INDEX))
         self._layout, self._name = layout, f"{token}.{index}.{os.urandom(4).hex()}"
         wakeup_fds = [int(fd) for fd in os.environ.pop(WAKEUP_FDS, "").split(",") if fd]
-        self._from_head, to_head = (wakeup_fds[0], wakeup_fds[1]) if wakeup_fds else (None, None)
+        self._from_head = wakeup_fds[0] if wakeup_fds else None
+        to_head = wakeup_fds[1] if wakeup_fds else None
         self._signal_fd, signal_writer = os.pipe()
         own_fds = [*wakeup_fds, self._signal_fd, signal_writer]
         for fd in own_fds:

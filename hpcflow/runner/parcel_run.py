@@ -152,6 +152,12 @@ class ParcelRun:
 
     # Events from the runner
 
+    def deliver(self, delivery: Deliver) -> None:
+        """Keep values until their task is resumed, if they are for an attempt in this parcel."""
+        index = self.indexes.get(delivery.task)
+        if index is not None and self.parcel.items[index].attempt == delivery.attempt:
+            self.deliveries.append(delivery)
+
     def resume(self, now: float) -> None:
         self._enter(RUNNING)
         self._started_at += now - self._waiting_since  # waiting uses none of its time limit

@@ -295,7 +295,7 @@ def _cancelling(state: RunState, marker: markers.Cancelling) -> None:
         cause = Missing(marker.name, "cancelled", f"cancelled by {state.graph.name_of(marker.task)}")
         for node in state.invalidator.family_of(state.graph.named(marker.name)):
             if node.open or CANCELLED in node.states:
-                node.failure_allowed = node.cancelled_by_task = True
+                node.failure_allowed, node.cancelled_by = True, marker.task
             cancel(state, state.graph.tasks_of(node), cause)
 
 

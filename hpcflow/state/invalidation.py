@@ -168,7 +168,7 @@ class Invalidator:
                 self._make_waiting(node, replica)
                 self._suspend(self.children_of(node.first + replica))
             node.values.clear()
-            node.outputs_diverged = node.failure_allowed = node.cancelled_by_task = False
+            node.outputs_diverged, node.failure_allowed, node.cancelled_by = False, False, None
             if not node.group.hidden:
                 whole = len(changed) == len(node.states)
                 names = [node.group.name] if whole else map(node.group.task_name, changed)
@@ -183,7 +183,7 @@ class Invalidator:
             if not (node.unconfirmed or node.removed):
                 node.unconfirmed = self._needs_rebuild = True
                 family += self._all_children(node)
-            if node.cancelled_by_task:  # the replay must cancel it again
+            if node.cancelled_by is not None:  # the replay must cancel it again
                 node.failure_allowed = False
 
     def remove_unconfirmed(self, parent: int) -> None:
@@ -248,6 +248,9 @@ class Invalidator:
         confirmed = [node]
         for each in confirmed:
             each.unconfirmed = False
+            # A cancellation stands if the task that asked for it is not replayed.
+            if each.cancelled_by is not None and self.graph.state_of(each.cancelled_by) == DONE:
+                each.failure_allowed = True
             if not each.open:  # it will not be replayed, so its children stand
                 confirmed += (child for child in self._all_children(each) if child.unconfirmed)
         return confirmed

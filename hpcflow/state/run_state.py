@@ -103,6 +103,10 @@ class RunState(Struct, dict=True):
             self.settings.site, group.name, group.resources
         )
 
+    def attempt_of(self, task: int) -> int:
+        """The number of a task's current or next attempt, from 1."""
+        return 1 + (self.retry_states[task].attempts if task in self.retry_states else 0)
+
     def arrays_without_claim(self, token: str) -> list[str]:
         """Those in `no_claim_yet` that have the same shape as this array."""
         return [other for other in self.no_claim_yet if self.arrays[other].shape == self.arrays[token].shape]

@@ -36,7 +36,7 @@ class GraphNode(Struct, omit_defaults=True, gc=False):
     outputs_forwarded: bool = False  # a consumer needs its outputs through a promise in another's output
     outputs_diverged: bool = False  # an attempt has contradicted an output that was in use
     failure_allowed: bool = False  # its failure does not count against the run
-    cancelled_by_task: bool = False
+    cancelled_by: int | None = None  # the task that cancelled it
     unconfirmed: bool = False  # its parent is being replayed after an edit, and has yet to create it
     removed: bool = False  # no longer part of the workflow
 

@@ -1,17 +1,14 @@
-from simulation import simulate
+import pytest
+
+from simulation.world import simulate
+
+FAULTS = {
+    *("head", "second head", "update", "failure"),
+    *("kill", "kill on claim", "signal", "requeue", "zombie", "hung", "deaf"),
+    *("scheduler", "query", "cancel", "busy", "unclear", "ghost", "twin"),
+}
 
 
-def test_no_schedule_of_faults_loses_or_repeats_a_task():
-    faults = simulate(range(400))
-    assert faults.keys() == {
-        "head",
-        "kill",
-        "signal",
-        "requeue",
-        "zombie",
-        "query",
-        "busy",
-        "unclear",
-        "ghost",
-        "twin",
-    }
+@pytest.mark.parametrize("first", range(0, 1000, 250))
+def test_no_schedule_of_faults_loses_or_repeats_a_task(first):
+    assert simulate(range(first, first + 250)).keys() == FAULTS
