@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from cluster import graphviz, installed, require
+from cluster import graphviz, installed, needs_real_slurm, require
 from support import PROGRAMS, REPOSITORY
 
 EXAMPLE = REPOSITORY / "examples" / "sum-numbers"
@@ -29,6 +29,7 @@ def install(user, requirement):
     user.env["PATH"] = f"{user.folder}/elsewhere/bin:/usr/bin:/bin"
 
 
+@needs_real_slurm
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_example_on_slurm(user, slurm, source):
     require(installed("git") and (REPOSITORY / ".git").exists(), "needs git, and a clone")

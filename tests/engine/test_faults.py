@@ -5,11 +5,13 @@ import os
 import re
 import signal
 import subprocess
+import time
 
 import pytest
 
-from cluster import installed, require
-from packages import alive, gate, held_tasks, package, runner_of, shell, use_quick_site
+from cluster import installed, needs_real_slurm, require
+from hpcflow.instance import timing
+from packages import QUICK, alive, gate, held_tasks, package, runner_of, shell, use_quick_site
 from support import wait_until
 
 RUNNER = "$(cut -d ' ' -f 4 /proc/$PPID/stat)"  # the parent of a task's worker
@@ -284,6 +286,7 @@ def test_a_run_is_right_through_separate_caching_mounts(user, on_slurm, mount):
     assert words == [word for replica in range(6) for word in ("1", str(replica))]
 
 
+@needs_real_slurm
 def test_a_script_that_exits_well_after_its_child_was_killed_for_memory_is_retried(user, on_slurm):
     """The kernel's count of such kills is imitated, in a mount namespace of the job's own."""
     python = user.write(
@@ -389,3 +392,23 @@ def test_a_head_shows_life_while_the_scheduler_is_slow(user, on_slurm):
     wait_until(lambda: log.exists() and '"beat"' in log.read_text())
     user.write("go", "")
     user.finish(head)
+
+
+def test_a_worker_whose_runner_hangs_starts_no_task_past_its_lease(user):
+    """By then the head may have given the rest of its parcel to another runner."""
+    use_quick_site(user)
+    flow = package(user, gate("A"), shell("B", 'touch "$INSTANCE_DIR/started"', after="A"))
+    head = user.start_submit(flow)
+    [task] = held_tasks(user, 1)
+    assert user.tasks()["stage0.B"]["state"] == "queued", "B is in the same parcel as A"
+    os.kill(runner := runner_of(task), signal.SIGSTOP)
+    try:
+        time.sleep(timing.lease(QUICK["grace"]))
+        let_through(user)
+        wait_until(lambda: not alive(task))
+        time.sleep(0.5)
+        assert not (user.instance / "started").exists()
+    finally:
+        os.kill(runner, signal.SIGCONT)
+    user.finish(head)
+    assert (user.instance / "started").exists()

@@ -169,3 +169,27 @@ def test_an_update_says_why_a_child_runs_again_however_quick_it_is(user):
     user.submit(steps(user, NESTED), "--set", "v=1")
     said = user.hpcflow("resume", "--update", "--set", "v=2").stderr
     assert "main.Middle.Leaf runs again: its command, code or inputs changed" in said
+
+
+def test_an_update_with_no_edit_leaves_a_grandchild_cancelled(user):
+    script = steps(
+        user,
+        """
+        class Endless(Step):
+            def execute(self):
+                until("never")
+
+        class Middle(Step):
+            def execute(self):
+                note("middle")
+                Endless("endless").cancel_()
+
+        class Main(Step):
+            def execute(self):
+                Middle("middle")
+        """,
+    )
+    user.submit(script)
+    user.hpcflow("resume", "--update")
+    assert user.tasks()["main.middle.endless"]["state"] == "cancelled"
+    assert notes(user) == ["middle"]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cluster import installed, require
 from hpcflow import Resources, Software
 from hpcflow.launch.software import EnvironmentChanges
-from packages import package, shell
+from packages import notes, package, shell, steps
 
 
 @pytest.fixture
@@ -279,3 +279,31 @@ def test_changes_give_the_activated_environment_and_apply_only_once(job, activat
         .get("PATH", "")
         .endswith(own.get("PATH", "") * (own.get("PATH") != job.get("PATH")))
     )
+
+
+def test_a_step_with_software_that_spoils_its_streams_and_umask_spoils_only_itself(user):
+    script = steps(
+        user,
+        """
+        class Careless(Step):
+            resources = Resources(software=Software(variables={"A": "1"}))
+            pid = Output(int)
+            def execute(self):
+                os.umask(0o777)
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+                self.pid = os.getpid()
+
+        class Next(Step):
+            resources = Careless.resources
+            pid = Input(int)
+            def execute(self):
+                note(os.getpid() == self.pid, oct(os.umask(0o022)))
+                print("heard")
+
+        class Main(Step):
+            def execute(self):
+                Next("next", pid=Careless("careless").pid)
+        """,
+    )
+    assert "heard" in user.submit(script, "-j", 1).stdout
+    assert notes(user) == ["True 0o22"]

@@ -1,0 +1,115 @@
+"""What keeps a head that was replaced, and a runner that was given up, from doing harm."""
+
+import os
+
+import pytest
+
+from hpcflow.backend import Queue
+from hpcflow.graph.model import GROUP_SHIFT, Group
+from hpcflow.head import instructions
+from hpcflow.head.context import HeadContext
+from hpcflow.head.core import HeadCore
+from hpcflow.head.journal_writer import JournalWriter, Superseded
+from hpcflow.instance import journal, markers, messages, timing
+from hpcflow.instance.manifest import create_instance
+from hpcflow.site.model import Shape, Site
+from hpcflow.state.apply import apply
+from hpcflow.state.loading import START, Position, load_state, save_snapshot
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import READY
+from hpcflow.util.host import Machine
+
+SETTINGS = journal.RunSettings(site=Site(backend="cluster"))
+GRACE = SETTINGS.site.timing.grace
+RUNNER = "hf-2-1.0.a"
+HELLO = markers.Hello("hf-2-1", 0, "job", "node", 0)
+
+
+def head_of(*records):
+    state = RunState(settings=SETTINGS)
+    for record in (journal.Defined([Group("task", "")]), *records):
+        apply(state, record)
+    return HeadCore(HeadContext(state, "hf-", 2, Machine(1, 0, 0)))
+
+
+@pytest.fixture
+def head():
+    """A head of epoch 2, with its one task published and a job submitted for that."""
+    core = head_of()
+    core.decide()
+    core.submitted("hf-2-1", ["job"])
+    return core
+
+
+def turn(core, now, parcel_files=()):
+    """The instructions of a turn, in which no job is listed."""
+    core.ctx.now, done = now, []
+    while due := core.decide()[1]:
+        done += due
+        for instruction in due:
+            if isinstance(instruction, instructions.Poll):
+                core.polled(instruction.local, Queue({}))
+            elif isinstance(instruction, instructions.Audit):
+                core.audited(parcel_files)
+    return done
+
+
+def test_a_runner_that_claimed_a_replaced_heads_parcel_is_stopped(head):
+    head.markers_read(journal.MarkersRead(RUNNER, 0, [HELLO, markers.Claimed("pool-1-1-0-1-0-0-0")]))
+    assert instructions.Send(RUNNER, messages.Stop()) in turn(head, 0)
+    # That head had heard of more groups than this one.
+    head.markers_read(journal.MarkersRead(RUNNER, 0, [markers.Finished(7 << GROUP_SHIFT, 0, 1)]))
+    assert head.state.graph.open == 1
+
+
+@pytest.mark.parametrize("markers_were_seen", [True, False])
+def test_a_task_is_given_away_only_after_a_stop_and_the_last_lease(head, markers_were_seen):
+    [parcel] = head.state.parcels
+    files = [f"{parcel}.{RUNNER}"]
+    if markers_were_seen:
+        head.markers_read(journal.MarkersRead(RUNNER, 0, [HELLO, markers.Claimed(parcel)]))
+    stop = instructions.Send(RUNNER, messages.Stop())
+    stopped_at = next(now for now in range(100) if stop in turn(head, now, files))
+    # The Stop shows after the grace period, just after the runner has renewed its lease and hung.
+    turn(head, stopped_at + GRACE + timing.lease(GRACE) - 1, files)
+    assert parcel in head.state.parcels
+    turn(head, stopped_at + timing.fence_delay(GRACE), files)
+    assert parcel not in head.state.parcels
+
+
+def test_the_jobs_of_an_earlier_format_are_replaced():
+    core = head_of(
+        journal.Submitting("hf-1-1", Shape(), count=2, runners=1, time=0, at=0, format=1),
+        journal.Submitted("hf-1-1", ["running", "pending"]),
+        journal.MarkersRead("hf-1-1.0.a", 0, [markers.Hello("hf-1-1", 0, "running", "node", 0)]),
+    )
+    done = core.decide()[1]
+    assert instructions.Send("hf-1-1.0.a", messages.Leave()) in done
+    assert instructions.Cancel(False, ["running", "pending"], pending_only=True) in done
+    assert any(isinstance(instruction, instructions.Submit) for instruction in done)
+
+
+@pytest.fixture
+def two_heads(tmp_path):
+    """An instance, and the writer of a head that a second has replaced."""
+    layout = create_instance(str(tmp_path / "run"))
+    first = JournalWriter(layout, RunState(), 1, START, SETTINGS)
+    first.record(journal.Defined([Group("task", "")]))
+    state, position = load_state(layout)
+    JournalWriter(layout, state, 2, position, SETTINGS)
+    return layout, first
+
+
+@pytest.mark.parametrize("with_snapshot", [False, True])
+def test_what_a_replaced_head_writes_does_not_count(two_heads, with_snapshot):
+    layout, first = two_heads
+    first.record(journal.Rejected([0], "too late"))
+    if with_snapshot:
+        save_snapshot(layout, first.state, Position(1, os.path.getsize(f"{layout.heads}/1.log")))
+    assert load_state(layout)[0].graph.state_of(0) == READY
+
+
+def test_a_replaced_head_finds_out_before_it_acts(two_heads, monkeypatch):
+    monkeypatch.setattr("hpcflow.head.journal_writer.EPOCH_CHECK", 0)
+    with pytest.raises(Superseded):
+        two_heads[1].check_epoch()

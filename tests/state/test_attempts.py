@@ -1,0 +1,59 @@
+"""Which successes count."""
+
+import pytest
+
+from hpcflow.graph.model import GROUP_SHIFT, Group, Need
+from hpcflow.graph.outcomes import LOST, SUCCESS
+from hpcflow.instance import journal, markers
+from hpcflow.state.apply import apply
+from hpcflow.state.run_state import RunState
+from hpcflow.state.task_graph import DONE, READY, WAITING
+from hpcflow.state.validate import validate_state
+
+PRODUCER, CONSUMER = 0, 1 << GROUP_SHIFT
+
+
+@pytest.fixture
+def chain():
+    """A producer and its consumer, in one parcel that a runner has claimed."""
+    state = RunState()
+    apply(state, journal.Defined([Group("producer", ""), Group("consumer", "", needs=(Need("producer"),))]))
+    apply(state, journal.Published("parcel", [PRODUCER, CONSUMER]))
+    hear(state, markers.Hello("token", 0, "1", "host", 0), markers.Claimed("parcel"))
+    return state
+
+
+def hear(state, *lines, runner="runner"):
+    apply(state, journal.MarkersRead(runner, 0, list(lines)))
+    validate_state(state)
+
+
+def states(state):
+    return [state.graph.state_of(task) for task in (PRODUCER, CONSUMER)]
+
+
+@pytest.mark.parametrize(("producers", "expected"), [(SUCCESS, [DONE, DONE]), (LOST, [READY, WAITING])])
+def test_a_chained_success_counts_only_if_its_producers_does(chain, producers, expected):
+    """The producer seemed to succeed, so the consumer ran, but it was the job's signal that had ended it."""
+    hear(chain, markers.Finished(PRODUCER, 0, 1, producers), markers.Finished(CONSUMER, 0, 1))
+    assert states(chain) == expected
+
+
+def test_a_provisional_success_counts_for_nothing_behind_a_producer_that_was_lost(chain):
+    hear(chain, markers.Provisional(CONSUMER, markers.Finished(CONSUMER, 0, 1)))
+    apply(chain, journal.RunnerLost("runner"))
+    assert states(chain) == [READY, WAITING]
+
+
+def test_a_lost_runners_late_success_does_not_count(chain):
+    apply(chain, journal.RunnerLost("runner"))
+    apply(chain, journal.Published("again", [PRODUCER]))
+    hear(chain, markers.Hello("token", 1, "2", "host", 0), markers.Claimed("again"), runner="second")
+    hear(chain, markers.Finished(PRODUCER, 0, 1))
+    assert chain.graph.counts[DONE] == 0
+
+
+def test_the_check_of_invariants_notices_a_task_that_nobody_holds(chain):
+    chain.release(PRODUCER)
+    with pytest.raises(AssertionError, match="held by nobody"):
+        validate_state(chain)
