@@ -66,8 +66,6 @@ class DaskBackend(Backend):
         return f"{discovery.job_scripts(self.site)[array.shape.partition].strip()}\n# {task}"
 
     def submit(self, array: JobArray) -> list[str] | Refused:
-        if array.avoid:
-            return Refused("never", "Dask cannot keep a job off a node.")
         if self._manager is None or self._manager[1].poll() is not None:
             self._manager = self._start_manager(array.token)
         directory = self._manager[0]

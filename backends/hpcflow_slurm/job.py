@@ -9,8 +9,7 @@ from typing import NamedTuple
 from hpcflow.backend import JOB_END, JOB_ID, JOB_INDEX, NODE, JobArray
 from hpcflow.shell.setup import stop_on_failure
 from hpcflow.site.backend_keys import read_keys
-from hpcflow.site.model import Partition, Site
-from hpcflow.site.options import PLACEHOLDER
+from hpcflow.site.model import PLACEHOLDER, Partition, Site
 from hpcflow.site.placement import partition_settings
 from hpcflow.util.units import MIB
 from hpcflow_slurm.connection import connection_of

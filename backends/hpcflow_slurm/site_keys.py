@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import Struct
 
 from hpcflow.site.backend_keys import BackendKeys
-from hpcflow.site.options import PLACEHOLDER
+from hpcflow.site.model import PLACEHOLDER
 from hpcflow.util.errors import Problem, did_you_mean
 
 if TYPE_CHECKING:

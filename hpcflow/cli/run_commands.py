@@ -70,7 +70,7 @@ def resume(
 @instance_argument
 def wait(instance: str | None) -> int:
     """Wait until a run ends, and print its results."""
-    from hpcflow.control.control import wait
+    from hpcflow.control.manage import wait
 
     return wait(find_instance(instance))
 
@@ -79,7 +79,7 @@ def wait(instance: str | None) -> int:
 @instance_argument
 def cancel(instance: str | None) -> None:
     """End a run and its jobs. It can be resumed later."""
-    from hpcflow.control.control import cancel
+    from hpcflow.control.manage import cancel
 
     cancel(find_instance(instance))
 
@@ -89,6 +89,6 @@ def cancel(instance: str | None) -> None:
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 def clean(instance: str | None, dry_run: bool) -> None:
     """Remove earlier attempts, spent checkpoints and job logs. Results stay, and so does `resume`."""
-    from hpcflow.control.control import clean
+    from hpcflow.control.manage import clean
 
     clean(find_instance(instance), dry_run)

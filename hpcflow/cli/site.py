@@ -57,8 +57,7 @@ def init(name: str, output: str, account: str, force: bool) -> None:
 @site.command("list", epilog="Example: hpcflow site list")
 def list_sites() -> None:
     """List the sites that --site can name."""
-    from hpcflow.views.screen import Screen
-    from hpcflow.views.table import draw_table
+    from hpcflow.views.console import Screen, draw_table
 
     rows: dict[str, tuple[str, str, str]] = {}
     for name, path in site_files():

@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
-from hpcflow.control.control import await_end, cancel
-from hpcflow.control.detaching import call_isolated
+from hpcflow.control.background import call_isolated
+from hpcflow.control.manage import await_end, cancel
 from hpcflow.control.resume import ResumeOptions, resume
 from hpcflow.control.submit import RunOptions
 from hpcflow.control.submit import submit as submit_request
@@ -36,8 +36,8 @@ from hpcflow.steps.naming import ROOT
 from hpcflow.steps.step import Step
 from hpcflow.util.errors import HpcflowError, InputError, Problem
 from hpcflow.views.console import write
-from hpcflow.views.ending import show_ending
 from hpcflow.views.loading import RETURN, LoadedRun, folder_of
+from hpcflow.views.progress import show_ending
 from hpcflow.views.selection import name_filter
 from hpcflow.views.status import read_status, show_status
 

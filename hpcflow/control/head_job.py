@@ -20,6 +20,7 @@ TRIES = 5
 
 
 def _request(site: Site) -> tuple[Shape, float]:
+    """The shape and time limit of a head's job."""
     head = site.head
     shape = place(site, Resources(profile=head.profile, memory=head.memory, time=head.time))
     return shape, head.time or shape.max_time or shape.default_time
@@ -32,6 +33,7 @@ def hand_over_at(site: Site) -> float:
 
 
 def queue_head(journal: JournalWriter, prefix: str, backend: Backend, env: Mapping[str, str]) -> str:
+    """Submit the job that will resume the run, record it, and return its id."""
     site, layout = journal.state.settings.site, journal.layout
     shape, seconds = _request(site)
     token = f"{prefix}head-{journal.epoch}"
@@ -40,7 +42,7 @@ def queue_head(journal: JournalWriter, prefix: str, backend: Backend, env: Mappi
         token=token, count=1, shape=shape, time=seconds, command=command, env=env, folder=layout.jobs
     )
     tries = 0
-    # A twin does no harm: it finds that the run has a head, and leaves.
+    # A second job, after an unclear answer, does no harm: it finds that the run has a head, and leaves.
     while isinstance(answer := backend.submit(array), Refused):
         tries += 1
         if answer.kind == "never" or tries == TRIES:
@@ -52,6 +54,7 @@ def queue_head(journal: JournalWriter, prefix: str, backend: Backend, env: Mappi
 
 
 def is_queued(successor: HeadQueued, backend: Backend) -> bool:
+    """Whether the next head's job is listed, or may be."""
     key = (successor.token, 0)
     try:
         return key in backend.poll(successor.token, {key: successor.id}).jobs

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcflow.backend import open_backend
-from hpcflow.control.control import follow, take_over
+from hpcflow.control.manage import follow, take_over
 from hpcflow.control.session import HeadAlive, Mode, Session
 from hpcflow.control.submit import RunOptions
 from hpcflow.control.workflows import check_workflow, fetch_images, first_edited_source, save_source_stamps
@@ -22,6 +22,7 @@ from hpcflow.instance.epochs import live_head
 from hpcflow.instance.files import stamp_of
 from hpcflow.instance.journal import Defined, HeadStarted, Record, Reopened, RunSettings
 from hpcflow.instance.layout import Layout
+from hpcflow.instance.timing import HEAD_HANDOVER
 from hpcflow.site.loading import choose_site
 from hpcflow.state.apply import apply
 from hpcflow.state.loading import load_state
@@ -30,10 +31,9 @@ from hpcflow.state.task_graph import DONE
 from hpcflow.util.errors import InputError, Problem, did_you_mean
 from hpcflow.util.units import counted
 from hpcflow.views.console import say, show, shown_path
-from hpcflow.views.ending import show_ending
+from hpcflow.views.progress import show_ending
 
 MAX_CHANGES_SHOWN = 50
-HANDOVER = 60  # for how many seconds a head's job waits for the head that queued it to leave
 
 
 class ResumeOptions(Struct, kw_only=True):
@@ -48,7 +48,7 @@ class ResumeOptions(Struct, kw_only=True):
 def resume(layout: Layout, options: RunOptions, how: ResumeOptions) -> int:
     """Become a run's next head, and return the exit code."""
     unattended = how.once or how.in_job  # no user is asking, so failed tasks are not tried again
-    deadline = time.monotonic() + HANDOVER
+    deadline = time.monotonic() + HEAD_HANDOVER
     while how.in_job and live_head(layout) and time.monotonic() < deadline:
         time.sleep(0.2)
     try:

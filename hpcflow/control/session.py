@@ -1,4 +1,4 @@
-"""One process's time as the head of a run."""
+"""Becoming the head of a run, running it, and recording how it ends."""
 
 from __future__ import annotations
 
@@ -16,14 +16,13 @@ from hpcflow.head.loop import Head, Interrupted
 from hpcflow.instance.epochs import list_heads, live_head
 from hpcflow.instance.files import DISK_FULL
 from hpcflow.instance.journal import Ended, Record, RunSettings
-from hpcflow.instance.layout import Layout
-from hpcflow.instance.manifest import RUN_VARIABLE, Manifest, read_environment, require_own
+from hpcflow.instance.layout import FORMAT, Layout
+from hpcflow.instance.manifest import RUN_VARIABLE, Manifest, read_environment, require_own, write_manifest
 from hpcflow.state.loading import load_state
 from hpcflow.util.errors import HpcflowError, InputError, Problem
 from hpcflow.util.processes import host_of, pid_of
 from hpcflow.views.console import say, show, shown_path
-from hpcflow.views.ending import show_ending
-from hpcflow.views.progress import ProgressDisplay
+from hpcflow.views.progress import ProgressDisplay, show_ending
 from hpcflow.views.summary import save_final_summary
 
 # Where the head runs. "here" and "detached" yield to a site that wants it in a job; "stopping" does not.
@@ -40,6 +39,7 @@ class HeadAlive(InputError):
 
 @contextlib.contextmanager
 def explaining_a_full_disk(remedy: str) -> Iterator[None]:
+    """Turn the error of a full disk into a message that ends with `remedy`."""
     try:
         yield
     except OSError as error:
@@ -51,6 +51,8 @@ def explaining_a_full_disk(remedy: str) -> Iterator[None]:
 
 
 class Session:
+    """An instance with no live head, and its state. Raises HeadAlive if it has one."""
+
     def __init__(self, layout: Layout, manifest: Manifest) -> None:
         require_own(layout)
         self.layout, self.manifest = layout, manifest
@@ -61,8 +63,11 @@ class Session:
         self.state, self._position = load_state(layout)
         self._environment = {**read_environment(layout), RUN_VARIABLE: manifest.id}
 
-    def lead(self, records: Sequence[Record], settings: RunSettings, mode: Mode) -> int:
-        """Record `records`, run the head, and return the exit code."""
+    def lead(self, records: Sequence[Record], settings: RunSettings, mode: Mode) -> int | None:
+        """Record `records`, run the head, and return the exit code.
+
+        Returns None if the head was queued as a job in mode "here": the caller is then to follow the run.
+        """
         where = shown_path(self.layout.root)
         delegates = (
             settings.site.head.job
@@ -75,11 +80,13 @@ class Session:
         ):
             started = None
             if mode == "detached" and not delegates:
-                from hpcflow.control.detaching import detach_from_terminal
+                from hpcflow.control.background import detach_from_terminal
 
                 if (started := detach_from_terminal(self.layout)) is None:
                     return 0
             earlier = self.state.successor
+            if self.manifest.format != FORMAT:  # first, so that an earlier release never reads our journal
+                write_manifest(self.layout, self.manifest)
             journal = JournalWriter(self.layout, self.state, self.epoch, self._position, settings)
             stack.callback(journal.close)
             for record in records:
@@ -103,13 +110,10 @@ class Session:
         say(f"The head is queued as job {job}. Follow the run with: hpcflow status {where}")
         if mode == "detached":
             show(self.layout.root)
-        if mode != "here":
-            return 0
-        from hpcflow.control.control import follow
-
-        return follow(self.layout)
+        return None if mode == "here" else 0
 
     def _run_head(self, journal: JournalWriter, backend: Backend, mode: Mode) -> bool:
+        """Returns whether the run is over."""
         state, layout, leave_at = self.state, self.layout, float("inf")
         if mode == "in_job":
             from hpcflow.control.head_job import hand_over_at
@@ -138,6 +142,7 @@ class Session:
         return over
 
     def _conclude(self, journal: JournalWriter) -> None:
+        """Have the front end gather the results, and record the run's end."""
         state = self.state
         ending, front_end = state.verdict(), open_front_end(self.manifest.front_end)
         try:

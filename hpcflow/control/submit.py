@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from hpcflow.backend import open_backend
-from hpcflow.control.control import follow
+from hpcflow.control.manage import follow
 from hpcflow.control.session import Session, explaining_a_full_disk
 from hpcflow.control.workflows import check_workflow, fetch_images, save_source_stamps
 from hpcflow.graph.front_end import Request, open_front_end

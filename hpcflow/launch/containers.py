@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from hpcflow.launch.expansion import expand_command
-from hpcflow.site.launch import CONTAINER_VARIABLE, ON_HOST, Launch
+from hpcflow.site.model import CONTAINER_VARIABLE, ON_HOST, Launch
 from hpcflow.util.errors import InputError, Problem
 from hpcflow.util.files import which
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import read_manifest
-from hpcflow.site.options import PLACEHOLDER
+from hpcflow.site.model import PLACEHOLDER
 from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 

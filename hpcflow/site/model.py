@@ -4,15 +4,16 @@ A field here is a key of the site file: `reading` learns from its type how to re
 Keys that only one backend understands are declared by that backend: see `backend_keys`.
 """
 
-from __future__ import annotations
-
+import re
 from typing import Annotated, Any
 
 from msgspec import Struct
 
 from hpcflow.graph.resources import Software
-from hpcflow.site.launch import Launch
 
+ON_HOST = "host"  # in place of a runtime or an image: use the host's own programs
+CONTAINER_VARIABLE = "HPCFLOW_CONTAINER"  # overrides `Launch.container`
+PLACEHOLDER = re.compile(r"\{(\w+)\}")  # in a command or an option of the site file
 LOCAL_BACKEND = "fork"  # the default, which also runs the tasks that stay beside the head
 CLUSTER_BACKEND = "slurm"  # the one that `hpcflow site` asks about a cluster that has no site file
 
@@ -89,6 +90,18 @@ class TaskRule(Struct, frozen=True, kw_only=True, omit_defaults=True):
     image: str = ""
     software: Software | None = None
     launcher: str = ""
+
+
+class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The `launch` section of a site file."""
+
+    mpi: str = ""  # srun, mpirun, mpiexec or ibrun with any options, or a template
+    container: str = ""  # apptainer or singularity with any options, a template, or ON_HOST
+    bind: str = ""  # a template's option for one {path}
+    gpus: str = ""  # a template's option for a task with GPUs
+    pull: str = ""  # the command that fetches an {image} for a template
+    binds: tuple[str, ...] = ()  # folders that every container sees
+    images: dict[str, str] = {}  # by pattern of names: a file, another name, or ON_HOST
 
 
 class HeadJob(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -42,14 +42,16 @@ def call_in_subprocess(
     stderr: IO[bytes] | int | None = None,
     meanwhile: Callable[[subprocess.Popen[bytes]], None] | None = None,
     timeout: float | None = None,
+    join_threads: bool = True,
 ) -> T:
     """Return what `call()` returns in a new process. Both must be picklable.
 
     `path` replaces its `sys.path`, and `options` are for the interpreter. `meanwhile` may read its pipes.
+    Without `join_threads`, it exits at once after the call, whatever threads that has started.
     An HpcflowError that `call` raises is raised here. Otherwise this raises ChildDied, or TimeoutError.
     """
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as reply:
-        pickle.dump(call, request)
+        pickle.dump((call, join_threads), request)
         request.seek(0)
         argv = [sys.executable, *options, "-c", _START, str(reply.fileno()), *filter(None, path)]
         with subprocess.Popen(
@@ -75,16 +77,19 @@ def call_in_subprocess(
 def serve(reply: int) -> None:
     """The new process's side: make the call that is on stdin, and write its result to `reply`."""
     os.set_inheritable(reply, False)
-    call, pid = pickle.load(sys.stdin.buffer), os.getpid()
+    (call, join_threads), pid = pickle.load(sys.stdin.buffer), os.getpid()
     answer: tuple[Any, HpcflowError | None]
     try:
         answer = call(), None
     except HpcflowError as error:
         if os.getpid() != pid:  # the call forked, and nobody waits for this child
-            sys.exit(f"error: {error}")
+            print(f"error: {error}", file=sys.stderr)
         # As its base class, since a subclass's constructor may not suit pickle.
         plain = InputError(*error.problems) if isinstance(error, InputError) else HpcflowError(str(error))
         answer = None, plain
     if os.getpid() == pid:
         with open(reply, "wb") as file:
             file.write(pickle.dumps(answer))
+    if not join_threads:
+        sys.stdout.flush()
+        os._exit(0)

@@ -21,12 +21,10 @@ from hpcflow.instance.markers import Finished
 from hpcflow.state.task_graph import CANCELLED, DONE, FAILED, RUNNING, SKIPPED, GraphNode
 from hpcflow.util.errors import InputError, Problem, did_you_mean
 from hpcflow.util.units import format_size, format_time
-from hpcflow.views.console import as_text, one_line, shortened, show, shown_path, write
+from hpcflow.views.console import Screen, as_text, draw_table, one_line, shortened, show, shown_path, write
 from hpcflow.views.failures import MOST_LOGS, last_lines, reason_of
 from hpcflow.views.history import RunHistory
 from hpcflow.views.loading import LoadedRun, decision_of, folder_of, json_text, output_of
-from hpcflow.views.screen import Screen
-from hpcflow.views.table import draw_table
 from hpcflow.views.wording import LABELS, clock_time, duration
 
 DEFAULT_COLUMNS = ("name", "state", "time", "result")

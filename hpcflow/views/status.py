@@ -12,9 +12,8 @@ from hpcflow.instance.manifest import read_manifest
 from hpcflow.state.task_graph import DONE, PUBLISHED, READY
 from hpcflow.util.processes import host_of, pid_of
 from hpcflow.util.units import format_time
-from hpcflow.views.console import one_line, shown_path, write
+from hpcflow.views.console import Screen, one_line, shown_path, write
 from hpcflow.views.loading import LoadedRun
-from hpcflow.views.screen import Screen
 from hpcflow.views.summary import (
     MOST_ROWS,
     RunSummary,

@@ -22,8 +22,7 @@ from hpcflow.instance.layout import Layout
 from hpcflow.state.run_state import RunState
 from hpcflow.state.task_graph import DONE, NO_PARENT, PUBLISHED, READY, RUNNING, WAITING, GraphNode, TaskGraph
 from hpcflow.util.units import counted, format_time
-from hpcflow.views.console import as_text, one_line
-from hpcflow.views.screen import Screen
+from hpcflow.views.console import Screen, as_text, one_line
 from hpcflow.views.wording import (
     by_label,
     count_states,

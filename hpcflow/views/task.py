@@ -16,13 +16,21 @@ from hpcflow.graph.values import END, Value
 from hpcflow.state.task_graph import DONE, FAILED, NO_PARENT
 from hpcflow.util.errors import InputError, Problem
 from hpcflow.util.units import counted, format_size, format_time
-from hpcflow.views.console import as_text, indented, one_line, say, show, shown_path, write
+from hpcflow.views.console import (
+    Screen,
+    as_text,
+    draw_table,
+    indented,
+    one_line,
+    say,
+    show,
+    shown_path,
+    write,
+)
 from hpcflow.views.failures import last_lines
 from hpcflow.views.history import AttemptRecord, RunHistory
 from hpcflow.views.listing import task_rows
 from hpcflow.views.loading import BRANCH, RETURN, LoadedRun, decision_of, folder_of, json_of, json_text
-from hpcflow.views.screen import Screen
-from hpcflow.views.table import draw_table
 from hpcflow.views.wording import LABELS, clock_time, count_states, duration, tasks_in_words, why_waiting
 
 MOST_PRODUCERS = 20

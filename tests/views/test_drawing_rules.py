@@ -14,9 +14,9 @@ from hpcflow.graph.diagram import Arrow, Box, Diagram, Figure, Spot
 from hpcflow.instance.journal import RunSettings
 from hpcflow.site.model import NodeType, Partition, Shape, Site
 from hpcflow.util.units import GIB, MIB
+from hpcflow.views.console import Screen
 from hpcflow.views.report.graph import to_svg
 from hpcflow.views.report.usage import cores_held, round_memory, round_time
-from hpcflow.views.screen import Screen
 from hpcflow.views.summary import (
     BAR_WIDTH,
     RunSummary,

@@ -23,7 +23,7 @@ from hpcflow.util.errors import HpcflowError, InputError, Problem
 from hpcflow.util.processes import host_of, is_alive, pid_of
 from hpcflow.util.units import counted
 from hpcflow.views.console import say, show, shown_path
-from hpcflow.views.ending import show_ending, show_root_output
+from hpcflow.views.progress import show_ending, show_root_output
 
 
 def take_over(layout: Layout) -> Session:

@@ -64,7 +64,9 @@ def call_isolated(call: Callable[[], T], bundle: Bundle | None = None) -> T:
         del env["MPLBACKEND"]
     in_child = partial(_call_in_child, call, bundle)
     try:
-        return call_in_subprocess(in_child, env=env, stdout=DEVNULL, stderr=PIPE, meanwhile=_relay_stderr)
+        return call_in_subprocess(
+            in_child, env=env, stdout=DEVNULL, stderr=PIPE, meanwhile=_relay_stderr, join_threads=False
+        )
     except ChildDied as error:
         raise HpcflowError(f"hpcflow's own process ended with exit code {error.status}.") from None
 
@@ -83,18 +85,6 @@ def _call_in_child(call: Callable[[], T], bundle: Bundle | None) -> T:
 
         receive(bundle)
     try:
-        result = call()
-    except (HpcflowError, OSError) as error:
-        _exit_without_joining_threads()
-        raise (error if isinstance(error, HpcflowError) else HpcflowError(str(error))) from None
-    _exit_without_joining_threads()
-    return result
-
-
-def _exit_without_joining_threads() -> None:
-    """Once the reply is sent, have this process end, even if the user's modules have started threads."""
-    import threading
-
-    sys.stdout.flush()
-    # Python joins its threads before it calls the handlers of `atexit`, but after it calls these.
-    threading._register_atexit(os._exit, 0)  # type: ignore[attr-defined]
+        return call()
+    except OSError as error:
+        raise HpcflowError(str(error)) from None

@@ -1,5 +1,0 @@
-"""The placeholders in a site file's options and command lines."""
-
-import re
-
-PLACEHOLDER = re.compile(r"\{(\w+)\}")
