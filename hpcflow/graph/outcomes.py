@@ -39,6 +39,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
     # its consumers, "restart" runs it again in the same folder, "fail" forbids a retry.
     then: Literal["", "skip", "restart", "fail"] = ""
     lacking: tuple[str, ...] = ()  # with "input": the tasks whose files have gone, and which must run again
+    # If it failed only by waiting for a value: the task that failed first, and why.
+    upstream: tuple[str, str] | None = None
 
     @property
     def succeeded(self) -> bool:

@@ -35,6 +35,7 @@ class Missing(Struct, tag="missing", gc=False):
     state: Literal["failed", "skipped", "cancelled"]
     why: str
     order: int = 0
+    upstream: tuple[str, str] | None = None  # see `Outcome.upstream`
 
 
 Delivered = Value | Missing

@@ -196,3 +196,9 @@ def branch_in_subject(subject: str) -> str:
     """A branching task's branch, which format 1 recorded only in the start of its messages."""
     found = re.match(r"workflow \w+, branch (.*?), (?:task|generator) ", subject, re.DOTALL)
     return found[1] if found else ""
+
+
+def upstream_in_message(why: str) -> tuple[str, str] | None:
+    """`Missing.upstream`, which format 1 recorded only in the last line of a step's traceback."""
+    found = re.fullmatch(r"hpcflow\.StepFailed: (.*?) did not succeed: (.*)", why)
+    return (found[1], found[2]) if found else None

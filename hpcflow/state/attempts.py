@@ -77,7 +77,8 @@ def _not_done(state: RunState, node: GraphNode, marker: markers.Finished, host: 
         graph.requeue(task)
     else:
         _react_to_failure(state, task)
-        graph.end(task, FAILED, Missing(graph.name_of(task), "failed", describe(outcome)))
+        cause = Missing(graph.name_of(task), "failed", describe(outcome), upstream=outcome.upstream)
+        graph.end(task, FAILED, cause)
 
 
 def reject(state: RunState, task: int, why: str) -> None:

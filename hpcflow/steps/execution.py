@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Container, Iterable
 from typing import Any
 
 from msgspec import Raw, json
+from msgspec.structs import replace
 
 from hpcflow.graph.context import Context
 from hpcflow.graph.model import Group, Need
@@ -17,6 +18,7 @@ from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import END, Delivered, Key, Missing, Value, walk_promises
 from hpcflow.instance.files import stamp_of
 from hpcflow.pytask.fingerprints import fingerprint
+from hpcflow.pytask.format_1 import upstream_in_message
 from hpcflow.pytask.importing import open_code
 from hpcflow.pytask.paths import recording_output_files, relative_to_instance
 from hpcflow.pytask.pickling import pack, unpack
@@ -25,21 +27,21 @@ from hpcflow.pytask.run_task import run_isolated
 from hpcflow.steps.naming import ChildNames, folder_of
 from hpcflow.util.errors import HpcflowError
 
-_VERB = " did not succeed: "
-
 
 class StepFailed(Exception):
     """A value will never come. `step` is the full name of the step where the trouble began."""
 
     __module__ = "hpcflow"
+    __slots__ = ("upstream",)  # a slot stays out of pickles and fingerprints
+    upstream: tuple[str, str]  # that step, and why it failed
     step = ""
 
 
 def step_failed(missing: Missing) -> StepFailed:
     """The exception for a missing value. It names the first step to fail, not those that waited for it."""
-    passed_on = missing.why.removeprefix("hpcflow.StepFailed: ")
-    error = StepFailed(f"{missing.task}{_VERB}{missing.why}" if passed_on == missing.why else passed_on)
-    error.step = str(error).partition(_VERB)[0]
+    step, why = missing.upstream or upstream_in_message(missing.why) or (missing.task, missing.why)
+    error = StepFailed(f"{step} did not succeed: {why}")
+    error.step, error.upstream = step, (step, why)
     return error
 
 
@@ -199,8 +201,19 @@ def execute_task(ctx: Context, work: Callable[[Execution], Outcome | None]) -> O
     global _current
     os.chdir(open_code(ctx.root).directory)
     execution = _current = Execution(ctx)
+    upstream = None
+
+    def work_noting_upstream() -> Outcome | None:
+        nonlocal upstream
+        try:
+            return work(execution)
+        except StepFailed as error:
+            upstream = getattr(error, "upstream", None)
+            raise
+
     try:
-        return run_isolated(lambda: work(execution))
+        outcome = run_isolated(work_noting_upstream)
+        return replace(outcome, upstream=upstream) if outcome and upstream else outcome
     except EndAttempt as error:
         return error.outcome
     finally:

@@ -348,3 +348,23 @@ def test_resources_of_a_class_and_of_a_call(flow):
     )
     assert flow.states() == {"main": "done", "main.roomy": "done", "main.tight": "failed"}
     assert "out of time" in done.stderr
+
+
+def test_the_first_step_to_fail_is_named_whatever_its_name(flow):
+    done = flow.run(
+        """
+        class Waits(Step):
+            y = Output(int)
+            def execute(self):
+                self.y = int(Fail("a did not succeed: b").y)
+
+        class Main(Step):
+            def execute(self):
+                try:
+                    wait(Waits().y)
+                except StepFailed as error:
+                    print(f"<{error.step}>")
+        """,
+        expect=1,
+    )
+    assert "<main.Waits.a did not succeed: b>" in done.stdout
