@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from typing import Optional as Optional
 
     from hpcflow.cli.automation import Automation as Automation
-    from hpcflow.control.handle import Run as Run
-    from hpcflow.control.handle import RunFailed as RunFailed
-    from hpcflow.control.handle import open as open
-    from hpcflow.control.handle import submit as submit
+    from hpcflow.control.api import Run as Run
+    from hpcflow.control.api import RunFailed as RunFailed
+    from hpcflow.control.api import open as open
+    from hpcflow.control.api import submit as submit
     from hpcflow.graph.resources import Resources as Resources
     from hpcflow.graph.resources import Software as Software
     from hpcflow.steps.command import Command as Command
@@ -52,7 +52,7 @@ else:
     }
     __all__ = list(_HOMES)
     # Not for `import *`: it would hide Python's own `open`, and cost every worker these imports.
-    _HOMES |= dict.fromkeys(["Run", "RunFailed", "open", "submit"], "hpcflow.control.handle")
+    _HOMES |= dict.fromkeys(["Run", "RunFailed", "open", "submit"], "hpcflow.control.api")
     _HOMES["InputError"] = "hpcflow.util.errors"
 
     def __getattr__(name):

@@ -16,7 +16,7 @@ from hpcflow.branching.workflows import Branch, WorkflowStructure, arguments_of,
 from hpcflow.graph.diagram import Arrow, Box, Diagram, Figure, Spot
 from hpcflow.graph.front_end import Workflow
 from hpcflow.graph.model import Group
-from hpcflow.pytask.format_1 import branch_in_subject
+from hpcflow.instance.migration.values import branch_in_subject
 
 MAX_FIGURES = 200  # figures, past which a class that has been drawn is not drawn again
 MAX_CLASS_DEPTH = 30

@@ -27,7 +27,7 @@ from hpcflow.branching.tasks import (
 from hpcflow.branching.workflows import node_of
 from hpcflow.graph.model import Group, Need
 from hpcflow.graph.resources import Resources
-from hpcflow.instance.migration import FINGERPRINTED_ENTRIES
+from hpcflow.instance.migration.records import FINGERPRINTED_ENTRIES
 from hpcflow.pytask.fingerprints import fingerprint, fingerprint_plain
 from hpcflow.util.digest import digest
 from hpcflow.util.errors import InputError

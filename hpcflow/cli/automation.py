@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from hpcflow.steps.launch import launching
+from hpcflow.steps.loading import launching
 from hpcflow.steps.step import Step
 
 if TYPE_CHECKING:  # every worker imports this module with the script, and needs none of these

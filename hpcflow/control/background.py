@@ -16,7 +16,7 @@ from hpcflow.views.console import say, show, shown_path
 if TYPE_CHECKING:
     from subprocess import Popen
 
-    from hpcflow.steps.bundle import Bundle
+    from hpcflow.steps.loading import Bundle
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ def _relay_stderr(process: Popen[bytes]) -> None:
 def _call_in_child(call: Callable[[], T], bundle: Bundle | None) -> T:
     del sys.argv[1:]  # the workflow's script may parse its arguments
     if bundle:
-        from hpcflow.steps.launch import receive
+        from hpcflow.steps.loading import receive
 
         receive(bundle)
     try:

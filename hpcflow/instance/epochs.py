@@ -12,7 +12,7 @@ from msgspec import DecodeError
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.journal import HeadStarted
 from hpcflow.instance.layout import Layout
-from hpcflow.instance.migration import decode_head_started
+from hpcflow.instance.migration.records import decode_head_started
 from hpcflow.instance.timing import HEAD_LEASE
 from hpcflow.util.processes import is_alive
 

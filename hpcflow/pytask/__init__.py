@@ -6,7 +6,6 @@ run_task      calls user code in a worker, and turns its exceptions into outcome
 pickling      objects, functions and classes to `Value` and back
 paths         paths into the instance, as they are pickled
 stored_names  the names by which pickles refer to hpcflow's own classes and functions
-format_1      reads what an instance of format 1 holds
 fingerprints  digests of objects and of code, equal in every process
 definitions   finds the source that a function or class depends on
 """

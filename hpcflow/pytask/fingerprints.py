@@ -16,7 +16,7 @@ from pickle import PickleBuffer
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from hpcflow.pytask.format_1 import FINGERPRINTED_NAMES
+from hpcflow.instance.migration.values import FINGERPRINTED_NAMES
 from hpcflow.pytask.importing import active_code, is_importable
 from hpcflow.pytask.paths import is_path, path_in_instance
 from hpcflow.pytask.pickling import ATOMS, LARGE_BUFFER, store_buffer

@@ -15,7 +15,7 @@ import mmap
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType
 from typing import IO, Any, NamedTuple
 
@@ -24,8 +24,8 @@ from msgspec import Raw, json
 from hpcflow.graph.model import NULL
 from hpcflow.graph.values import INLINE_LIMIT, Key, Value
 from hpcflow.instance.blobs import blob_path, store_blob
+from hpcflow.instance.migration.values import Format1Unpickler, scan_for_paths
 from hpcflow.pytask import stored_names
-from hpcflow.pytask.format_1 import Format1Unpickler, scan_for_paths
 from hpcflow.pytask.importing import is_importable
 from hpcflow.pytask.paths import Producer, is_path, reduce_path, unpacking_root
 from hpcflow.util.errors import HpcflowError
@@ -345,3 +345,14 @@ def _load_buffer(root: str, name: str) -> mmap.mmap | bytearray:
         block = bytearray(size)
         file.readinto(block)
         return block
+
+
+def unpack_whole(root: str, value: Value, inner: Mapping[Key, Any]) -> Any:
+    """Unpack a value, with objects in place of its promises.
+
+    `inner` has the value of every promise at any depth, inner ones first, as `walk_promises` gives them.
+    """
+    loaded: dict[Key, object] = {}
+    for key, each in inner.items():
+        loaded[key] = unpack(root, each, loaded.__getitem__)
+    return unpack(root, value, loaded.__getitem__)

@@ -44,9 +44,9 @@ LOCATIONS = {
     # Starting and opening runs.
     "Automation": "hpcflow.cli.automation:Automation",
     "Layout": "hpcflow.instance.layout:Layout",
-    "Run": "hpcflow.control.handle:Run",
-    "open": "hpcflow.control.handle:open",
-    "submit": "hpcflow.control.handle:submit",
+    "Run": "hpcflow.control.api:Run",
+    "open": "hpcflow.control.api:open",
+    "submit": "hpcflow.control.api:submit",
     # Steps.
     "Command": "hpcflow.steps.command:Command",
     "Config": "hpcflow.steps.config:Config",

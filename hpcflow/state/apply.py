@@ -9,7 +9,7 @@ from hpcflow.graph.outcomes import LOST, classify
 from hpcflow.graph.values import Missing, Value
 from hpcflow.instance import journal, markers
 from hpcflow.instance.journal import Record
-from hpcflow.instance.migration import upgrade_groups
+from hpcflow.instance.migration.records import upgrade_groups
 from hpcflow.state.attempts import cancel, finish, reject
 from hpcflow.state.invalidation import GrowthError
 from hpcflow.state.retries import RetryState
@@ -221,7 +221,7 @@ def _output(state: RunState, marker: markers.OutputSet) -> None:
     if task in graph.cancel_requested:
         return
     if isinstance(earlier, Value):
-        if (earlier.data, earlier.blob, earlier.needs) == (value.data, value.blob, value.needs):
+        if _is_same(earlier, value):
             return
         if _is_in_use(state, node):
             node.outputs_diverged = True  # the first attempt's outputs stand, if it set them all
@@ -236,6 +236,14 @@ def _output(state: RunState, marker: markers.OutputSet) -> None:
         reject(state, task, why)
         return
     graph.set_output(task, marker.name, value)
+
+
+def _is_same(earlier: Value, later: Value) -> bool:
+    if earlier.format == later.format:
+        return (earlier.data, earlier.blob, earlier.needs) == (later.data, later.blob, later.needs)
+    from hpcflow.instance.migration.values import is_same_output
+
+    return is_same_output(earlier, later)
 
 
 def _is_in_use(state: RunState, node: GraphNode) -> bool:

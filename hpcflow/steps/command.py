@@ -10,8 +10,8 @@ from enum import Enum
 from string import Formatter
 from typing import Any, ClassVar
 
-from hpcflow.shell.steps_quoting import Line, split
-from hpcflow.shell.steps_ranks import KEEP_LAUNCHER, LAUNCHER, LAUNCHER_WORDS, run_script, with_launcher
+from hpcflow.shell.launcher import KEEP_LAUNCHER, LAUNCHER, LAUNCHER_WORDS, run_script, with_launcher
+from hpcflow.shell.template import QuotedScript, split_fields
 from hpcflow.steps.execution import EndAttempt, current
 from hpcflow.steps.fields import Output, fields_of
 from hpcflow.steps.parsing import parse
@@ -50,7 +50,7 @@ class Command(Step):
 
     @classmethod
     def _check_names(cls, template: str) -> None:
-        for _, field, _ in split(template, cls._knows):
+        for _, field, _ in split_fields(template, cls._knows):
             if field and not cls._knows(field):
                 inputs, outputs = fields_of(cls)
                 fix = did_you_mean(
@@ -76,7 +76,7 @@ class Command(Step):
 
     def _writes(self, output: Output[Any]) -> bool:
         """Whether the command writes this output's file. A subclass's `execute` assigns any other."""
-        named = (_first_name(field) for _, field, _ in split(self.command, self._knows))
+        named = (_first_name(field) for _, field, _ in split_fields(self.command, self._knows))
         return bool(output.path) or is_file(output.type) or output.attribute in named
 
     def _value(self, field: str, paths: Mapping[str, str]) -> Any:
@@ -92,7 +92,7 @@ class Command(Step):
 
     def _output_path(self, output: Output[Any]) -> str:
         """An output's file, relative to the step's folder."""
-        parts = split(output.path or output.attribute, self._knows)
+        parts = split_fields(output.path or output.attribute, self._knows)
         path = "".join(
             text + (format(self._value(field, {}), spec) if field else "") for text, field, spec in parts
         )
@@ -106,11 +106,15 @@ class Command(Step):
 
     def _shell_line(self, paths: Mapping[str, str]) -> str:
         """The command, with its fields filled in and quoted."""
-        line, template, resources = Line(), textwrap.dedent(self.command).strip(), current().ctx.resources
+        line, template, resources = (
+            QuotedScript(),
+            textwrap.dedent(self.command).strip(),
+            current().ctx.resources,
+        )
         if resources.ranks > 1:
             line.add_syntax(KEEP_LAUNCHER)
             template = with_launcher(template, type(self).__name__, resources.image)
-        for text, field, spec in split(template, self._knows):
+        for text, field, spec in split_fields(template, self._knows):
             line.add_syntax(text)
             if field == LAUNCHER and not hasattr(type(self), LAUNCHER):
                 line.add_syntax(LAUNCHER_WORDS if resources.ranks > 1 else "")

@@ -15,6 +15,7 @@ from hpcflow.instance.layout import Layout
 from hpcflow.pytask.fingerprints import fingerprint_plain
 from hpcflow.pytask.paths import relative_to_instance
 from hpcflow.steps.execution import (
+    PUBLISHED_NAMES,
     Execution,
     create_internal_task,
     current,
@@ -22,7 +23,6 @@ from hpcflow.steps.execution import (
     internal_task_arguments,
     note_file,
 )
-from hpcflow.steps.naming import PUBLISHED_NAMES
 from hpcflow.steps.promise import PROMISES
 from hpcflow.util.errors import HpcflowError
 from hpcflow.util.units import MIB

@@ -15,11 +15,10 @@ from hpcflow.graph.values import Value
 from hpcflow.instance.layout import Layout
 from hpcflow.pytask.importing import working_in
 from hpcflow.pytask.pickling import unpickle
-from hpcflow.steps.bundle import BUNDLED
 from hpcflow.steps.config import config_files, dotted_settings, override, read_config, save_config
+from hpcflow.steps.execution import PUBLISHED_NAMES, ROOT, folder_of
 from hpcflow.steps.fields import fields_of
-from hpcflow.steps.launch import bundle_for, find_root
-from hpcflow.steps.naming import PUBLISHED_NAMES, ROOT, folder_of
+from hpcflow.steps.loading import BUNDLED, bundle_for, find_root
 from hpcflow.steps.parsing import expectation, parse
 from hpcflow.steps.step import STEP_ENTRY, StepTemplate, decode_call
 from hpcflow.steps.types import mismatch, type_name

@@ -17,9 +17,8 @@ from hpcflow.instance.layout import Layout
 from hpcflow.pytask.fingerprints import fingerprint_plain
 from hpcflow.pytask.importing import open_code
 from hpcflow.steps.command import assign_from_files
-from hpcflow.steps.execution import current
+from hpcflow.steps.execution import current, folder_of
 from hpcflow.steps.fields import fields_of
-from hpcflow.steps.naming import folder_of
 from hpcflow.steps.step import Step, packages_digest, save_package_digests
 from hpcflow.steps.types import is_optional
 from hpcflow.util.errors import HpcflowError, InputError, Problem, did_you_mean

@@ -27,11 +27,11 @@ from hpcflow.steps.execution import (
     Execution,
     current,
     execute_task,
+    folder_of,
     input_file_fields,
     needs_of,
 )
 from hpcflow.steps.fields import Field, fields_of
-from hpcflow.steps.naming import folder_of
 from hpcflow.steps.promise import PROMISES
 from hpcflow.steps.types import is_optional, with_files
 from hpcflow.util.errors import HpcflowError, did_you_mean

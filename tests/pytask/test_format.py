@@ -18,12 +18,13 @@ from hpcflow.branching.roots import NamedItem, with_packed_arguments
 from hpcflow.branching.tasks import find_target
 from hpcflow.graph.values import Value
 from hpcflow.instance.layout import Layout
-from hpcflow.pytask import format_1, stored_names
+from hpcflow.instance.migration import values as format_1
+from hpcflow.pytask import stored_names
 from hpcflow.pytask.fingerprints import fingerprint
 from hpcflow.pytask.paths import Producer, unpacking_root
 from hpcflow.pytask.pickling import PendingOutput, Unsendable, pack, paths_in, unpack, unpickle
-from hpcflow.steps.bundle import bundle_up
 from hpcflow.steps.config import Config, save_config
+from hpcflow.steps.loading import bundle_up
 from hpcflow.steps.types import prepared
 from hpcflow.util.errors import InputError
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpcflow.shell.launcher import with_launcher
 from hpcflow.shell.lexer import HOLE, ShellScript, is_shell_word
-from hpcflow.shell.steps_ranks import with_launcher
 from hpcflow.util.errors import HpcflowError
 
 TOKENS = ["a", " ", "'", '"', "\\", "$", "$(", "$((", "(", ")", "`", "${", "}", "$'", "#", "\n", ";", HOLE]

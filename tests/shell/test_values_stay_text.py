@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hpcflow.shell.interpolation import FilledScript, HoleValue
 from hpcflow.shell.lexer import HOLE
-from hpcflow.shell.steps_quoting import Line
+from hpcflow.shell.template import QuotedScript
 from hpcflow.util.errors import HpcflowError
 
 SPECIAL = ["$(echo ran)", "`echo ran`", "; echo ran", "/*", "$HOME", *"'\"\\#&)}é \n\tx"]
@@ -57,7 +57,7 @@ def through_variables(script, value):
 
 
 def quoted_in_place(script, value):
-    line, (first, *rest) = Line(), script.split("@")
+    line, (first, *rest) = QuotedScript(), script.split("@")
     line.add_syntax(first)
     for text in rest:
         line.add_words([value])
@@ -98,7 +98,7 @@ def test_a_value_is_refused_where_it_could_run(fill, script):
 
 
 def test_an_empty_value_does_not_hide_a_comment():
-    line = Line()
+    line = QuotedScript()
     line.add_syntax("echo a ")
     line.add_words([])
     line.add_syntax("# ")

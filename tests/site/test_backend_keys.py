@@ -6,7 +6,7 @@ import pytest
 
 from hpcflow.backend import open_backend
 from hpcflow.graph.resources import Resources
-from hpcflow.instance.migration import decode_head_started
+from hpcflow.instance.migration.records import decode_head_started
 from hpcflow.site.loading import read_site
 from hpcflow.site.placement import place
 from packages import package, shell

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcflow.shell.steps_quoting import Line, split
+from hpcflow.shell.template import QuotedScript, split_fields
 
 COUNT = """
     class Count(Command):
@@ -111,8 +111,8 @@ def test_publishing_never_loses_a_file(flow, user):
 
 
 def filled(template, word):
-    line = Line()
-    for text, field, _ in split(template, lambda name: name == "x"):
+    line = QuotedScript()
+    for text, field, _ in split_fields(template, lambda name: name == "x"):
         line.add_syntax(text)
         line.add_words([word] if field else [])
     return line.text

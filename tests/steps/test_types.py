@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcflow import Dict, File, List, Optional
-from hpcflow.steps.naming import ChildNames, folder_of
+from hpcflow.steps.execution import ChildNames, folder_of
 from hpcflow.steps.parsing import parse
 from hpcflow.steps.types import mismatch
 

@@ -22,7 +22,7 @@ _UNQUOTABLE = (
 )
 
 
-def split(template: str, is_known: Callable[[str], bool]) -> Iterator[tuple[str, str, str]]:
+def split_fields(template: str, is_known: Callable[[str], bool]) -> Iterator[tuple[str, str, str]]:
     """Split a template into triples: shell text, and the name and format of the field after it, if any.
 
     Braces may be doubled, as in Snakemake. Where none is, those that hold no name stand for themselves.
@@ -41,7 +41,7 @@ def split(template: str, is_known: Callable[[str], bool]) -> Iterator[tuple[str,
     yield text + template[at:], "", ""
 
 
-class Line:
+class QuotedScript:
     """A bash script, built from alternating shell text and values."""
 
     def __init__(self) -> None:

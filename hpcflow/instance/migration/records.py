@@ -1,7 +1,4 @@
-"""Reading an instance of format 1 as format 2.
-
-Nothing is rewritten on disk, so views work on a read-only copy, and beside a head of an older release.
-"""
+"""Reading the journal of an instance of format 1: its entries' names, and its site."""
 
 from __future__ import annotations
 

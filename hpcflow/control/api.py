@@ -25,14 +25,12 @@ from hpcflow.graph.model import NULL
 from hpcflow.graph.values import END, Value, walk_promises
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import Manifest, find_instance, read_manifest
-from hpcflow.pytask.importing import active_code
-from hpcflow.pytask.pickling import as_json
-from hpcflow.pytask.promised import unpack_whole
-from hpcflow.pytask.visiting import visiting
+from hpcflow.pytask.importing import active_code, with_run_code
+from hpcflow.pytask.pickling import as_json, unpack_whole
 from hpcflow.state.task_graph import DONE, GraphNode
-from hpcflow.steps.bundle import BUNDLED, Bundle, bundle_up
+from hpcflow.steps.execution import ROOT
 from hpcflow.steps.fields import fields_of
-from hpcflow.steps.naming import ROOT
+from hpcflow.steps.loading import BUNDLED, Bundle, bundle_up
 from hpcflow.steps.step import Step
 from hpcflow.util.errors import HpcflowError, InputError, Problem
 from hpcflow.views.console import write
@@ -290,7 +288,7 @@ def _results_of(run: LoadedRun) -> dict[str, Any]:
         from hpcflow.flowir.front_end import key_outputs
 
         return {name: Path(path) for name, path in key_outputs(root).items()}
-    with visiting(root):
+    with with_run_code(root):
         if run.manifest.front_end == "steps":
             return _unpacked_outputs(run, graph.named(ROOT))
         from hpcflow.branching.front_end import result_names
@@ -316,7 +314,7 @@ def _outputs_of(run: LoadedRun, patterns: Sequence[str]) -> dict[str, Any]:
 
     if run.manifest.front_end == "flowir":
         return {name: output(task) for name, task in done.items()}
-    with visiting(run.layout.root):
+    with with_run_code(run.layout.root):
         return {name: output(task) for name, task in done.items()}
 
 
