@@ -113,9 +113,9 @@ class Promises:
         blocked = self.state.blocked.get(task)
         if blocked is None or not blocked.indefinite:
             return False
-        if blocked.keys and task in self.state.parked:
-            return all(self._first_lacking(key) for key in blocked.keys)
-        return blocked.seen >= self._latest_sent(task)
+        if not all(self._first_lacking(key) for key in blocked.keys):
+            return False
+        return bool(blocked.keys and task in self.state.parked) or blocked.seen >= self._latest_sent(task)
 
     def is_waiting(self, task: int) -> bool:
         """Whether a task has lent its slot, and nothing has been sent to it since."""

@@ -77,6 +77,24 @@ def test_a_task_is_given_away_only_after_a_stop_and_the_last_lease(head, markers
     assert parcel not in head.state.parcels
 
 
+def test_a_delivery_from_a_replaced_head_does_not_make_a_wait_seem_endless():
+    """That head numbers values in its own way, so what a task has seen says nothing of our deliveries."""
+    child, key = 1 << GROUP_SHIFT, ("child", "")
+    parents = [
+        markers.Claimed("parent"),
+        markers.Created(0, [Group("child", "")]),
+        markers.Watching(0, [key], 1),
+    ]
+    core = head_of(
+        journal.Published("parent", [0]),
+        journal.MarkersRead(RUNNER, 0, [HELLO, *parents]),
+        journal.Published("child", [child]),
+        journal.MarkersRead(RUNNER, 0, [markers.Claimed("child"), markers.Finished(child, 0, 1)]),
+        journal.MarkersRead(RUNNER, 0, [markers.Blocked(0, [key], seen=99, indefinite=True)]),
+    )
+    assert not [record for record in core.decide()[0] if isinstance(record, journal.Rejected)]
+
+
 def test_the_jobs_of_an_earlier_format_are_replaced():
     core = head_of(
         journal.Submitting("hf-1-1", Shape(), count=2, runners=1, time=0, at=0, format=1),

@@ -1,5 +1,6 @@
 """What an instance stores does not depend on where hpcflow's classes are, or on what they are called."""
 
+import copyreg
 import importlib
 import io
 import pickle
@@ -46,6 +47,13 @@ class Recording(msgspec.Struct):
 
 RECORDED = msgspec.json.decode(Path(__file__).with_name("format_1_values.json").read_bytes(), type=Recording)
 HASHED = [text for text, case in RECORDED.cases.items() if case.fingerprint]
+
+
+@pytest.fixture(autouse=True)
+def plain_exceptions(monkeypatch):
+    """Importing Dask, as other tests do, makes tblib change how every exception is pickled."""
+    for kind in [kind for kind in copyreg.dispatch_table if issubclass(kind, BaseException)]:
+        monkeypatch.delitem(copyreg.dispatch_table, kind)
 
 
 def evaluate(expression):
