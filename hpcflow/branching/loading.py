@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 
-from msgspec import DecodeError, json
-
 from hpcflow.branching.mistakes import call_user_code, file_and_line
 from hpcflow.branching.references import short_repr
 from hpcflow.branching.roots import NamedItem, Runner, name_clashes
 from hpcflow.branching.tasks import TASKS
 from hpcflow.branching.workflows import arguments_of, known_variables, structure_of, supplied
+from hpcflow.pytask.parse_value import parse_like, parse_literal
 from hpcflow.pytask.sources import Sources, read_sources
 from hpcflow.util.errors import InputError, Problem, did_you_mean
-
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def read_project(script: str, cwd: str) -> Sources:
@@ -94,35 +90,17 @@ def _apply(settings: Mapping[str, str], roots: Sequence[NamedItem]) -> Iterator[
             yield Problem(f"the workflow has no variable {key!r}.", fix, f"--set {key}")
         for root in holders:
             arguments = arguments_of(root)
+            present = arguments.get(key, structure_of(root).variables[key].default)
             try:
-                arguments[key] = _parse(text, arguments.get(key, structure_of(root).variables[key].default))
+                arguments[key] = _replacement(text, present)
             except ValueError as error:
                 yield Problem(str(error), "", f"--set {key}")
 
 
-def _parse(text: str, present: object) -> object:
-    """A value from the command line, of the same sort as the one that it replaces."""
-    if isinstance(present, str):
-        return text
-    if hasattr(type(present), "joinpath"):
-        return type(present)(text).absolute()  # type: ignore[call-arg, attr-defined]
-    if isinstance(present, bool):
-        if text.lower() not in _TRUTH:
-            raise ValueError(f"{text!r} is neither true nor false.")
-        return _TRUTH[text.lower()]
-    value = _literal(text)
+def _replacement(text: str, present: object) -> object:
+    """A variable's new value. A number, list or dict is replaced only by the same sort, or by None."""
+    value = parse_like(present, text, parse_literal)
     for sort in (int | float, list | tuple, dict):
         if isinstance(present, sort) and not isinstance(value, sort | None):
             raise ValueError(f"{text!r} is not a value like the present one, {short_repr(present)}.")
     return value
-
-
-def _literal(text: str) -> object:
-    """JSON or a Python literal, or else the text itself."""
-    import ast
-
-    with contextlib.suppress(DecodeError):
-        return json.decode(text)
-    with contextlib.suppress(ValueError, SyntaxError, TypeError):
-        return ast.literal_eval(text.strip())
-    return text

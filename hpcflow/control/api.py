@@ -21,12 +21,12 @@ from hpcflow.control.submit import submit as submit_request
 from hpcflow.control.workflows import front_end_for
 from hpcflow.graph.context import STDOUT
 from hpcflow.graph.front_end import Request
-from hpcflow.graph.model import NULL
 from hpcflow.graph.values import END, Value, walk_promises
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import Manifest, find_instance, read_manifest
 from hpcflow.pytask.importing import active_code, with_run_code
-from hpcflow.pytask.pickling import as_json, unpack_whole
+from hpcflow.pytask.parse_value import setting_text
+from hpcflow.pytask.pickling import unpack_whole
 from hpcflow.state.task_graph import DONE, GraphNode
 from hpcflow.steps.execution import ROOT
 from hpcflow.steps.fields import fields_of
@@ -272,13 +272,7 @@ def _setting_text(name: str, value: object, front_end: str) -> str:
     """A value as it would be given to --set."""
     if front_end == "flowir" and isinstance(value, list | tuple):
         return " ".join(_setting_text(name, item, front_end) for item in value)
-    if isinstance(value, str | float):
-        return str(value)
-    if (text := as_json(value)) == NULL and value is not None:
-        fix = "Give text, a number, a path, or a list or dict of those."
-        raise InputError(Problem(f"a variable cannot be a {type(value).__name__}.", fix, name))
-    plain = msgspec.json.decode(text)
-    return plain if isinstance(plain, str) else bytes(text).decode()
+    return setting_text(name, value)
 
 
 def _results_of(run: LoadedRun) -> dict[str, Any]:

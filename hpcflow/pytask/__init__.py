@@ -4,6 +4,7 @@ sources       reads the script and the modules beside it, and keeps a copy in th
 importing     runs that copy: `import_script` when a workflow is loaded, `open_code` in a worker
 run_task      calls user code in a worker, and turns its exceptions into outcomes
 pickling      objects, functions and classes to `Value` and back
+parse_value   the text of `--set` to a value and back; FlowIR uses it too
 paths         paths into the instance, as they are pickled
 stored_names  the names by which pickles refer to hpcflow's own classes and functions
 fingerprints  digests of objects and of code, equal in every process

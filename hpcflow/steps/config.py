@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from hpcflow.instance.files import write_whole
@@ -149,20 +149,23 @@ def dotted_settings(settings: dict[Any, Any], prefix: str = "") -> dict[str, tup
 
 
 def override(section: dict[Any, Any], key: Any, given: object) -> None:
-    """Replace a setting. Given text is parsed, unless the setting was text too. Raises ValueError."""
+    """Replace a setting with an object, or with the value that a text spells. Raises ValueError."""
+    from hpcflow.pytask.parse_value import parse_like
+
+    if isinstance(given, str):
+        given = parse_like(section[key], given, partial(_parse_yaml_setting, key, section[key]))
+    _merge(section, {key: given})
+
+
+def _parse_yaml_setting(key: Any, present: object, text: str) -> object:
+    """Read text as a config file would. But a float stays a float, and a number never becomes text."""
     from hpcflow.steps.parsing import parse
     from hpcflow.yaml.source import parse_yaml
 
-    old = section[key]
-    if not isinstance(given, str):
-        value = given
-    elif isinstance(old, (str, bool, float)):
-        value = parse(type(old), given)
-    else:
-        value = _plain(parse_yaml(given, f"--set {key}", times_as_text=True))
-        if isinstance(old, int) and isinstance(value, str):
-            value = parse(float, given)
-    _merge(section, {key: value})
+    if isinstance(present, float):
+        return parse(float, text)
+    value = _plain(parse_yaml(text, f"--set {key}", times_as_text=True))
+    return parse(float, text) if isinstance(present, int) and isinstance(value, str) else value
 
 
 def save_config(root: str, settings: dict[Any, Any]) -> None:

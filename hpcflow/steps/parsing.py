@@ -1,13 +1,16 @@
-"""Values of declared types, from text that a user typed or a program wrote."""
+"""Values of declared types, from text that a user typed or a program wrote.
+
+This follows unions, containers and Files down to plain classes, which `pytask.parse_value` reads.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 from enum import Enum
-from types import NoneType
 from typing import Any, Literal, Union
 
+from hpcflow.pytask.parse_value import parse_as
 from hpcflow.steps.types import (
     Type,
     is_file,
@@ -20,7 +23,6 @@ from hpcflow.steps.types import (
 )
 
 _PARSE_ERRORS = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def parse(kind: Any, text: str, folder: str = "") -> Any:
@@ -78,17 +80,10 @@ def _from_text(kind: Any, text: str) -> Any:
         return _checked(args[-1], text)
     if origin is Literal:
         return {str(choice): choice for choice in args}[text]
-    if origin is bool:
-        return _TRUTH[text.strip().lower()]
-    if origin is NoneType:
-        return {"null": None}[text]
-    if origin is bytes:
-        return os.fsencode(text)
     if is_file(origin):
         return os.path.expanduser(text) if text else None
-    if _is_enum(origin):
-        by_value = {str(member.value): member for member in origin}
-        return {**by_value, **origin.__members__}[text]
+    if _is_enum(origin):  # first, since it may also be a Type or a dataclass
+        return parse_as(origin, text)
     if origin is object or issubclass(origin, Type):
         try:
             return _from_json(kind, json.loads(text))
@@ -96,7 +91,7 @@ def _from_text(kind: Any, text: str) -> Any:
             return _from_json(kind, text)
     if args or origin in (list, tuple, set, frozenset, dict) or hasattr(origin, "__dataclass_fields__"):
         return _from_json(kind, json.loads(text))
-    return getattr(origin, "fromisoformat", origin)(text)
+    return parse_as(origin, text)
 
 
 def _from_json(kind: Any, data: Any) -> Any:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
 
 from hpcflow.flowir.load.document import Layer
 from hpcflow.flowir.load.files import USER_VARIABLES, PackageFiles
 from hpcflow.flowir.load.findings import Located, printed
 from hpcflow.flowir.load.flowir_reader import read_layer
 from hpcflow.flowir.load.shapes import Shapes
+from hpcflow.pytask.parse_value import parse_exact
 from hpcflow.util.errors import InputError
-from hpcflow.yaml.source import parse_yaml, read_yaml
-
-_PRINTED = re.compile(r"True|False|-?(0|[1-9]\d{0,17})(\.\d+)?", re.ASCII)  # may be a bool or a number
+from hpcflow.yaml.source import read_yaml
 
 
 def read_user_variables(files: PackageFiles, shapes: Shapes) -> Layer:
@@ -33,8 +31,7 @@ def read_user_variables(files: PackageFiles, shapes: Shapes) -> Layer:
         for stage, values in layer.stages.items():
             user.stages.setdefault(stage, {}).update(values)
     for name, text in request.settings.items():
-        value = parse_yaml(text, "--set") if _PRINTED.fullmatch(text) else text
-        user.everywhere[name] = printed(value if str(value) == text else text, "--set")
+        user.everywhere[name] = printed(parse_exact(text), "--set")
         for values in user.stages.values():
             values.pop(name, None)
     return user
