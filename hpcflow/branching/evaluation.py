@@ -28,9 +28,10 @@ from hpcflow.branching.scopes import (
     UpstreamFailed,
     WorkflowScope,
 )
-from hpcflow.branching.tasks import BRANCH, RESULTS, YIELDED
+from hpcflow.branching.tasks import RESULTS, YIELDED
 from hpcflow.branching.workflows import Branch, subworkflow_of
 from hpcflow.graph.context import Context
+from hpcflow.graph.front_end import BRANCH
 from hpcflow.graph.model import Group
 from hpcflow.graph.values import Value
 from hpcflow.pytask.importing import open_code, working_in

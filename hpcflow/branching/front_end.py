@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Raw, json
 
@@ -21,19 +21,20 @@ from hpcflow.branching.tasks import (
     GATHER,
     GENERATE,
     RESULTS,
-    RETURN,
     CallPayload,
     GatherPayload,
 )
 from hpcflow.branching.workflows import structure_of
-from hpcflow.graph.front_end import Conclusion, Request, RunProgress
+from hpcflow.graph.front_end import RETURN, Conclusion, Request, RunProgress, SubmitCall
 from hpcflow.graph.model import NULL, Group
 from hpcflow.graph.values import Value
 from hpcflow.pytask.fingerprints import fingerprint_plain
-from hpcflow.pytask.importing import import_script, working_in
-from hpcflow.pytask.pickling import Unsendable, pack
+from hpcflow.pytask.importing import import_script, with_run_code, working_in
+from hpcflow.pytask.parse_value import setting_text
+from hpcflow.pytask.pickling import Unsendable, pack, unpack
 from hpcflow.util.errors import InputError, Problem
 
+TAKES_PACKAGE_OPTIONS = False
 _MAX_RESULTS = 40
 
 
@@ -97,18 +98,12 @@ class BranchingWorkflow:
         )
 
 
+def request_for(call: SubmitCall) -> Request:
+    settings = {name: setting_text(name, value) for name, value in {**call.values, **call.keywords}.items()}
+    return Request(source=call.source, cwd=os.getcwd(), settings=settings)
+
+
 def load(request: Request) -> BranchingWorkflow:
-    flowir_options = {
-        "-i": request.inputs,
-        "-d": request.data,
-        "-a": request.variable_files,
-        "-p": request.platform,
-        "-s": request.dependencies,
-        "--manifest": request.manifest,
-    }
-    fix = "Give the variables of a branching workflow with --set NAME=VALUE."
-    if given := [option for option, value in flowir_options.items() if value]:
-        raise InputError(*(Problem("this option is for FlowIR packages.", fix, option) for option in given))
     with working_in(request.cwd):
         return BranchingWorkflow(request)
 
@@ -117,7 +112,7 @@ def observe(root: str, progress: RunProgress) -> None:
     """There is nothing to keep up to date."""
 
 
-def result_names(progress: RunProgress) -> list[str]:
+def _result_names(progress: RunProgress) -> list[str]:
     """The tasks whose outputs are the run's results."""
     listed = progress.value((EVALUATOR, RESULTS))
     return json.decode(listed.json, type=list[str]) if isinstance(listed, Value) else []
@@ -126,7 +121,7 @@ def result_names(progress: RunProgress) -> list[str]:
 def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
     lines = [
         f"{name} = {json.format(bytes(value.json).decode(), indent=0)}"
-        for name in result_names(progress)
+        for name in _result_names(progress)
         if isinstance(value := progress.value((name, RETURN)), Value) and value.json != NULL
     ]
     if len(lines) > _MAX_RESULTS:
@@ -134,6 +129,23 @@ def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
             f"... and {len(lines) - _MAX_RESULTS:,} more, which `hpcflow ls --json` lists."
         ]
     return Conclusion("\n".join(lines))
+
+
+def results(root: str, progress: RunProgress) -> dict[str, object]:
+    return _returned(root, progress, _result_names(progress))
+
+
+def outputs(root: str, progress: RunProgress, tasks: Iterable[tuple[Group, int]]) -> dict[str, object]:
+    return _returned(root, progress, (group.name for group, _ in tasks))
+
+
+def _returned(root: str, progress: RunProgress, names: Iterable[str]) -> dict[str, object]:
+    """What each of these tasks' functions returned."""
+    values = {name: progress.value((name, RETURN)) for name in names}
+    with with_run_code(root):
+        return {
+            name: unpack(root, each) if isinstance(each, Value) else None for name, each in values.items()
+        }
 
 
 def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:

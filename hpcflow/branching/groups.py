@@ -17,7 +17,6 @@ from hpcflow.branching.tasks import (
     FAIL,
     GATHER,
     GENERATE,
-    RETURN,
     CallPayload,
     FailurePayload,
     GatherPayload,
@@ -25,6 +24,7 @@ from hpcflow.branching.tasks import (
     known_function,
 )
 from hpcflow.branching.workflows import node_of
+from hpcflow.graph.front_end import RETURN
 from hpcflow.graph.model import Group, Need
 from hpcflow.graph.resources import Resources
 from hpcflow.instance.migration.records import FINGERPRINTED_ENTRIES

@@ -18,6 +18,7 @@ from hpcflow.branching.references import apply_access, short_repr
 from hpcflow.branching.roots import NamedItem, checked_name, name_clashes, with_packed_arguments
 from hpcflow.branching.workflows import is_workflow, not_a_workflow
 from hpcflow.graph.context import Context
+from hpcflow.graph.front_end import BRANCH, RETURN
 from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.values import Value
 from hpcflow.pytask.importing import active_code, open_code, working_in
@@ -28,9 +29,7 @@ from hpcflow.util.errors import InputError, did_you_mean
 if TYPE_CHECKING:
     from pathlib import Path
 
-# The outputs of a task.
-RETURN = "return"
-BRANCH = "branch"  # of a condition: `json` is the next branch or null, `data` why none could be chosen
+# The outputs of a task, besides RETURN and a condition's BRANCH.
 YIELDED = "yielded"  # of a generator: a list of NamedItem
 RESULTS = "results"  # of the evaluator: `json` lists the tasks whose outputs are the run's results
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 from hpcflow.cli.options import instance_argument, run_options, workflow_options
-from hpcflow.control.workflows import front_end_for
-from hpcflow.graph.front_end import Request, open_front_end
+from hpcflow.control.workflows import front_end_for, load_workflow
+from hpcflow.graph.front_end import Request
 from hpcflow.instance.manifest import find_instance
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def plan(request: Request, as_json: bool) -> None:
     """Check a workflow and list its tasks, without running it."""
     from hpcflow.views.plan import show_plan
 
-    show_plan(open_front_end(front_end_for(request)).load(request), as_json)
+    show_plan(load_workflow(front_end_for(request), request), as_json)
 
 
 @click.command(epilog="Example: hpcflow resume --update --set numberOfPoints=200")

@@ -13,7 +13,7 @@ import click
 import msgspec
 
 from hpcflow.cli.options import instance_argument, workflow_options
-from hpcflow.graph.front_end import Request, open_front_end
+from hpcflow.graph.front_end import Request
 from hpcflow.graph.model import TaskState
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
@@ -205,7 +205,7 @@ def _write_output(text: str, output: str) -> None:
 @workflow_options
 def graph(request: Request, output: str) -> None:
     """Draw a workflow before it runs, or a run with its states."""
-    from hpcflow.control.workflows import front_end_for
+    from hpcflow.control.workflows import front_end_for, load_workflow
     from hpcflow.views.report.graph import diagram_of_run, diagram_of_workflow, render_graph
 
     _check_extension(output, ".html", ".svg", ".dot")
@@ -216,7 +216,7 @@ def graph(request: Request, output: str) -> None:
         name, diagram = run.manifest.name, diagram_of_run(run)
     else:
         front_end = front_end_for(request)
-        workflow = open_front_end(front_end).load(request)
+        workflow = load_workflow(front_end, request)
         for warning in workflow.warnings:
             say(f"warning: {warning}")
         name, diagram = workflow.name, diagram_of_workflow(front_end, workflow)

@@ -6,7 +6,8 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,23 +20,17 @@ from hpcflow.control.resume import ResumeOptions, resume
 from hpcflow.control.submit import RunOptions
 from hpcflow.control.submit import submit as submit_request
 from hpcflow.control.workflows import front_end_for
-from hpcflow.graph.context import STDOUT
-from hpcflow.graph.front_end import Request
-from hpcflow.graph.values import END, Value, walk_promises
+from hpcflow.graph.front_end import Request, SubmitCall, open_front_end
+from hpcflow.graph.model import REPLICA_MASK, Group
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import Manifest, find_instance, read_manifest
-from hpcflow.pytask.importing import active_code, with_run_code
-from hpcflow.pytask.parse_value import setting_text
-from hpcflow.pytask.pickling import unpack_whole
-from hpcflow.state.task_graph import DONE, GraphNode
-from hpcflow.steps.execution import ROOT
-from hpcflow.steps.fields import fields_of
-from hpcflow.steps.loading import BUNDLED, Bundle, bundle_up
+from hpcflow.pytask.importing import active_code
+from hpcflow.state.task_graph import DONE
 from hpcflow.steps.step import Step
 from hpcflow.util.errors import HpcflowError, InputError, Problem
 from hpcflow.views.console import write
-from hpcflow.views.loading import RETURN, LoadedRun, folder_of
-from hpcflow.views.progress import show_ending
+from hpcflow.views.loading import LoadedRun
+from hpcflow.views.progress import root_stdout, show_ending
 from hpcflow.views.selection import name_filter
 from hpcflow.views.status import read_status, show_status
 
@@ -45,13 +40,6 @@ Values = Mapping[str, object]
 
 _OPTIONS = ("site", "backend", "instance", "slots", "keep_going", "retries")
 _MINIMUMS = {"slots": 1, "retries": 0}
-_FLOWIR_LISTS = {
-    "input_files": "inputs",
-    "data_files": "data",
-    "variable_files": "variable_files",
-    "dependencies": "dependencies",
-}
-_FLOWIR_STRINGS = ("platform", "manifest")
 
 
 class RunFailed(HpcflowError):
@@ -86,12 +74,11 @@ class Run:
 
         Raises TimeoutError after `timeout` seconds. Neither that nor an interrupt ends the run.
         """
-        state = await_end(self._layout, float("inf") if timeout is None else timeout)
+        state = await_end(self._layout, timeout)
         assert state.ended
-        if (root := state.graph.find(ROOT)) is not None:
-            printed = Path(folder_of(self._layout, state, root), STDOUT)
+        if printed := root_stdout(self._layout, state):
             with contextlib.suppress(FileNotFoundError):
-                write(sys.stdout, printed.read_text(errors="replace"))
+                write(sys.stdout, Path(printed).read_text(errors="replace"))
         show_ending(self._layout, state)
         return state.ended.ending
 
@@ -100,19 +87,29 @@ class Run:
 
         Raises RunFailed, with the causes, unless the run succeeds.
         """
-        state = await_end(self._layout, float("inf") if timeout is None else timeout)
+        state = await_end(self._layout, timeout)
         if state.ended and state.ended.ending != "done":
             with contextlib.redirect_stderr(io.StringIO()) as text, contextlib.redirect_stdout(io.StringIO()):
                 show_ending(self._layout, state)
             raise RunFailed(text.getvalue().removeprefix("error: ").rstrip())
-        return _results_of(LoadedRun(self._layout))
+        run = LoadedRun(self._layout)
+        return open_front_end(run.manifest.front_end).results(self._layout.root, run.graph)
 
     def outputs(self, *patterns: str) -> dict[str, Any]:
         """The outputs of the tasks that are done and match any pattern, like "trial*". It does not wait.
 
         For each name: a step's outputs as a dict, a function's value, or a FlowIR task's folder.
         """
-        return _outputs_of(LoadedRun(self._layout), patterns)
+        graph, matches = LoadedRun(self._layout).graph, name_filter(patterns or ["*"])
+        outputs: dict[str, Any] = {}
+        by_front_end: dict[str, list[tuple[Group, int]]] = defaultdict(list)
+        for task in graph.tasks_in(DONE):
+            if (node := graph.node_of(task)).listed and matches(name := graph.name_of(task)):
+                outputs[name] = None  # keeps the order of creation across front ends
+                by_front_end[node.group.front_end].append((node.group, task & REPLICA_MASK))
+        for front_end, tasks in by_front_end.items():
+            outputs |= open_front_end(front_end).outputs(self._layout.root, graph, tasks)
+        return outputs
 
     def cancel(self) -> None:
         """End the run, and return once its jobs have left the queue. It can be resumed."""
@@ -134,10 +131,8 @@ class Run:
         if isinstance(step, Mapping):
             step, values = None, step
         manifest = read_manifest(self._layout)
-        request, options, bundle = _request_for(
-            manifest.front_end, step, {} if values is None else values, keywords, manifest
-        )
-        call_isolated(partial(resume, self._layout, options, ResumeOptions(update=request)), bundle)
+        request, options = _request_for(manifest.front_end, step, values, keywords, manifest)
+        call_isolated(partial(resume, self._layout, options, ResumeOptions(update=request)))
         return self
 
 
@@ -156,8 +151,8 @@ def submit(workflow: WorkflowSource, values: Values | None = None, /, **keywords
     """
     detach = keywords.pop("detach", True)
     front_end = _front_end_of(workflow)
-    request, options, bundle = _request_for(front_end, workflow, {} if values is None else values, keywords)
-    run = open(call_isolated(partial(submit_request, front_end, request, options), bundle).instance)
+    request, options = _request_for(front_end, workflow, values, keywords)
+    run = open(call_isolated(partial(submit_request, front_end, request, options)).instance)
     if not detach:
         try:
             run.wait()
@@ -184,14 +179,13 @@ def _front_end_of(workflow: object) -> str:
 def _request_for(
     front_end: str,
     workflow: WorkflowSource | None,
-    values: Values,
+    values: Values | None,
     keywords: Mapping[str, Any],
     updated: Manifest | None = None,
-) -> tuple[Request, RunOptions, Bundle | None]:
+) -> tuple[Request, RunOptions]:
     """Turn the arguments of `submit` into the request and options that the command line would make.
 
-    A steps workflow also gets a bundle, with its root step and inputs. For `Run.update`, `updated` is
-    the run's manifest.
+    For `Run.update`, `updated` is the run's manifest.
     """
     _refuse_inside_a_workflow()
     step = workflow if isinstance(workflow, type) else None
@@ -199,26 +193,14 @@ def _request_for(
         origin = updated.request.source or "a step class"
         fix = "Edit that, and give only new values." if updated.request.source else "Give that class."
         raise InputError(Problem(f"this run was started from {origin}.", fix, "update"))
-    if not isinstance(values, Mapping):
+    if not isinstance(values, Mapping | None):
         fix = "Give each input by name, as in submit(Main, n=3)."
         raise InputError(Problem(f"the values must be a dict, but are {type(values).__name__}.", fix))
     rest = dict(keywords)
     chosen = {name: rest.pop(name) for name in _OPTIONS if name in rest}
-    for name in (chosen.keys() & fields_of(step).inputs.keys()) - values.keys() if step else ():
-        fix = f"Give the input in a dict after the step, as in {{{name!r}: ...}}. A keyword is the option."
-        raise InputError(Problem("this is both an input of the step and an option of the run.", fix, name))
-    files = _flowir_options(rest) if front_end == "flowir" else {}
-    rest = {**values, **rest}
-    if front_end == "steps":
-        settings, bundle = dict.fromkeys(rest, BUNDLED), bundle_up(step, rest)
-    else:
-        settings, bundle = {name: _setting_text(name, value, front_end) for name, value in rest.items()}, None
-    source = "" if workflow is None or isinstance(workflow, type) else _path(workflow)
-    return (
-        Request(source=source, cwd=os.getcwd(), settings=settings, **files),
-        _run_options(chosen, bool(updated)),
-        bundle,
-    )
+    source = "" if workflow is None or step else _path(workflow)
+    call = SubmitCall(source=source, root_class=step, values=values or {}, keywords=rest, run_options=chosen)
+    return open_front_end(front_end).request_for(call), _run_options(chosen, bool(updated))
 
 
 def _run_options(given: Mapping[str, object], resuming: bool) -> RunOptions:
@@ -249,76 +231,5 @@ def _refuse_inside_a_workflow() -> None:
         raise InputError(Problem("a workflow cannot start a run with hpcflow.submit.", fix))
 
 
-def _flowir_options(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Remove FlowIR's options from `keywords`, and return them as fields of a Request."""
-    options: dict[str, Any] = {
-        name: _path(keywords.pop(name)) for name in _FLOWIR_STRINGS if name in keywords
-    }
-    for keyword, field in _FLOWIR_LISTS.items():
-        given = keywords.pop(keyword, ())
-        if isinstance(given, Mapping):  # by the name that each has in the package
-            form = "{name}={path}" if field == "dependencies" else "{path}:{name}"
-            given = [form.format(name=name, path=_path(path)) for name, path in given.items()]
-        several = isinstance(given, Iterable) and not isinstance(given, str)
-        options[field] = tuple(map(_path, given if several else [given]))
-    return options
-
-
 def _path(value: object) -> str:
     return os.path.expanduser(str(value))
-
-
-def _setting_text(name: str, value: object, front_end: str) -> str:
-    """A value as it would be given to --set."""
-    if front_end == "flowir" and isinstance(value, list | tuple):
-        return " ".join(_setting_text(name, item, front_end) for item in value)
-    return setting_text(name, value)
-
-
-def _results_of(run: LoadedRun) -> dict[str, Any]:
-    """The results of a run that has succeeded, as Python objects."""
-    root, graph = run.layout.root, run.graph
-    if run.manifest.front_end == "flowir":
-        from hpcflow.flowir.front_end import key_outputs
-
-        return {name: Path(path) for name, path in key_outputs(root).items()}
-    with with_run_code(root):
-        if run.manifest.front_end == "steps":
-            return _unpacked_outputs(run, graph.named(ROOT))
-        from hpcflow.branching.front_end import result_names
-
-        return {name: _unpacked_outputs(run, graph.named(name)).get(RETURN) for name in result_names(graph)}
-
-
-def _outputs_of(run: LoadedRun, patterns: Sequence[str]) -> dict[str, Any]:
-    """The outputs of the tasks that are done and match a pattern, by the tasks' names."""
-    graph, matches = run.graph, name_filter(patterns or ["*"])
-    done = {
-        name: task
-        for task in graph.tasks_in(DONE)
-        if graph.node_of(task).listed and matches(name := graph.name_of(task))
-    }
-
-    def output(task: int) -> object:
-        node = graph.node_of(task)
-        if node.group.front_end == "flowir":
-            return Path(folder_of(run.layout, run.state, task))
-        values = _unpacked_outputs(run, node)
-        return values.get(RETURN) if run.manifest.front_end == "branching" else values
-
-    if run.manifest.front_end == "flowir":
-        return {name: output(task) for name, task in done.items()}
-    with with_run_code(run.layout.root):
-        return {name: output(task) for name, task in done.items()}
-
-
-def _unpacked_outputs(run: LoadedRun, node: GraphNode) -> dict[str, Any]:
-    """A group's outputs as objects. One that holds a promise is left out until the promise has a value."""
-    names = [RETURN] if run.manifest.front_end == "branching" else node.values
-    values = {}
-    for name in names:
-        if name != END and isinstance(value := node.values.get(name), Value):
-            inner = dict(walk_promises(value.needs, run.graph.value))
-            if all(isinstance(each, Value) for each in inner.values()):
-                values[name] = unpack_whole(run.layout.root, value, inner)
-    return values

@@ -16,8 +16,6 @@ from hpcflow.views.console import say, show, shown_path
 if TYPE_CHECKING:
     from subprocess import Popen
 
-    from hpcflow.steps.loading import Bundle
-
 T = TypeVar("T")
 
 
@@ -49,11 +47,11 @@ def detach_from_terminal(layout: Layout) -> Callable[[], None] | None:
     return tell_parent
 
 
-def call_isolated(call: Callable[[], T], bundle: Bundle | None = None) -> T:
+def call_isolated(call: Callable[[], T]) -> T:
     """Submit, resume or cancel a run in a new process, and return the result or raise the error here.
 
     Loading a workflow replaces `__main__`, and a head forks and handles signals, which a notebook or
-    a user's program must be spared. `bundle` holds the root step and inputs that were given as objects.
+    a user's program must be spared.
     """
     from subprocess import DEVNULL, PIPE
 
@@ -62,7 +60,7 @@ def call_isolated(call: Callable[[], T], bundle: Bundle | None = None) -> T:
     env = dict(os.environ)
     if "inline" in env.get("MPLBACKEND", ""):  # Jupyter's backend, which a task's matplotlib may lack
         del env["MPLBACKEND"]
-    in_child = partial(_call_in_child, call, bundle)
+    in_child = partial(_call_in_child, call)
     try:
         return call_in_subprocess(
             in_child, env=env, stdout=DEVNULL, stderr=PIPE, meanwhile=_relay_stderr, join_threads=False
@@ -78,12 +76,8 @@ def _relay_stderr(process: Popen[bytes]) -> None:
         say(line.decode(errors="replace").rstrip("\n"))
 
 
-def _call_in_child(call: Callable[[], T], bundle: Bundle | None) -> T:
+def _call_in_child(call: Callable[[], T]) -> T:
     del sys.argv[1:]  # the workflow's script may parse its arguments
-    if bundle:
-        from hpcflow.steps.loading import receive
-
-        receive(bundle)
     try:
         return call()
     except OSError as error:

@@ -81,7 +81,7 @@ def clean(layout: Layout, dry_run: bool) -> None:
     show(f"{verb} {counted(count, 'file')}: earlier attempts, spent checkpoints and job logs.")
 
 
-def await_end(layout: Layout, timeout: float = float("inf")) -> RunState:
+def await_end(layout: Layout, timeout: float | None = None) -> RunState:
     """Wait until a run has ended, through any change of head, and return its state.
 
     Raises TimeoutError after `timeout` seconds, and HpcflowError if the run is left with no head.
@@ -91,7 +91,7 @@ def await_end(layout: Layout, timeout: float = float("inf")) -> RunState:
 
     def pause() -> None:
         waited = time.monotonic() - began
-        if waited > timeout:
+        if timeout is not None and waited > timeout:
             raise TimeoutError(f"the run in {layout.root} has not ended")
         time.sleep(max(0.02, pause_after(waited / 2)))
 

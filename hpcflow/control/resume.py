@@ -15,8 +15,14 @@ from hpcflow.backend import open_backend
 from hpcflow.control.manage import follow, take_over
 from hpcflow.control.session import HeadAlive, Mode, Session
 from hpcflow.control.submit import RunOptions
-from hpcflow.control.workflows import check_workflow, fetch_images, first_edited_source, save_source_stamps
-from hpcflow.graph.front_end import Request, open_front_end
+from hpcflow.control.workflows import (
+    check_workflow,
+    fetch_images,
+    first_edited_source,
+    load_workflow,
+    save_source_stamps,
+)
+from hpcflow.graph.front_end import Request
 from hpcflow.instance import manifest as instances
 from hpcflow.instance.epochs import live_head
 from hpcflow.instance.files import stamp_of
@@ -144,7 +150,7 @@ def _update(session: Session, extra: Request, settings: RunSettings, dry_run: bo
     """Load the workflow again, with the options in `extra`, and install it unless this is a dry run."""
     layout, manifest = session.layout, session.manifest
     request = _merged_request(manifest.request, extra)
-    workflow = open_front_end(manifest.front_end).load(replace(request, updated=layout.root))
+    workflow = load_workflow(manifest.front_end, replace(request, updated=layout.root, objects=extra.objects))
     check_workflow(workflow, settings.site, request.cwd)
     for warning in workflow.warnings:
         say(f"warning: {warning}")

@@ -7,12 +7,13 @@ import os
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpcflow.backend import open_backend
 from hpcflow.control.manage import follow
 from hpcflow.control.session import Session, explaining_a_full_disk
-from hpcflow.control.workflows import check_workflow, fetch_images, save_source_stamps
-from hpcflow.graph.front_end import Request, open_front_end
+from hpcflow.control.workflows import check_workflow, fetch_images, load_workflow, save_source_stamps
+from hpcflow.graph.front_end import Request
 from hpcflow.instance import manifest as instances
 from hpcflow.instance.journal import Defined, RunSettings
 from hpcflow.instance.manifest import Manifest
@@ -46,7 +47,7 @@ class SubmitResult(NamedTuple):
 
 def submit(front_end: str, request: Request, options: RunOptions) -> SubmitResult:
     """Run a workflow to its end, or with `options.detach` only until its head has started."""
-    workflow = open_front_end(front_end).load(request)
+    workflow = load_workflow(front_end, request)
     with contextlib.closing(open_backend(choose_site(options.site, options.backend))) as backend:
         site = backend.survey()
     check_workflow(workflow, site, request.cwd)
@@ -67,7 +68,7 @@ def submit(front_end: str, request: Request, options: RunOptions) -> SubmitResul
         id=os.urandom(5).hex(),
         name=workflow.name,
         front_end=front_end,
-        request=request,
+        request=replace(request, objects=None),
         site=options.site_file,
     )
     try:

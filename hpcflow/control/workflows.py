@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from hpcflow.graph.front_end import Request, Workflow
+from hpcflow.graph.front_end import Request, Workflow, open_front_end
 from hpcflow.graph.model import Group
 from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
@@ -32,6 +32,15 @@ def front_end_for(request: Request) -> str:
             if re.search(rb"^(\xef\xbb\xbf)?def\s+workflow\s*\(", file.read(), re.MULTILINE)
             else "steps"
         )
+
+
+def load_workflow(front_end: str, request: Request) -> Workflow:
+    """Have a front end load a workflow, unless the request has options that it does not take."""
+    reader = open_front_end(front_end)
+    if request.package_options and not reader.TAKES_PACKAGE_OPTIONS:
+        cause, fix = "this option is for FlowIR packages.", "Give inputs and variables with --set NAME=VALUE."
+        raise InputError(*(Problem(cause, fix, flag) for flag in request.package_options))
+    return reader.load(request)
 
 
 def check_workflow(workflow: Workflow, site: Site, folder: str) -> None:

@@ -3,22 +3,67 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from hpcflow.flowir import results
 from hpcflow.flowir.groups import TaskPayload
 from hpcflow.flowir.model import counters_of, planned_arguments
-from hpcflow.flowir.results import read_summary, take_notes
-from hpcflow.graph.front_end import Conclusion, Request, RunProgress
+from hpcflow.flowir.results import (
+    has_a_result,
+    made_outputs,
+    read_summary,
+    shown_output,
+    take_notes,
+    why_it_failed,
+    write_outputs,
+    write_status,
+)
+from hpcflow.graph.front_end import Conclusion, Request, RunProgress, SubmitCall
 from hpcflow.graph.model import Group
+from hpcflow.pytask.parse_value import setting_text
 
 if TYPE_CHECKING:
     from hpcflow.flowir.load.package import LoadedPackage
 
+TAKES_PACKAGE_OPTIONS = True
 MAX_NOTES = 10
+# The keywords of `hpcflow.submit` that take several paths, and the fields of Request that they fill.
+_PATH_LISTS = {
+    "input_files": "inputs",
+    "data_files": "data",
+    "variable_files": "variable_files",
+    "dependencies": "dependencies",
+}
+
+
+def request_for(call: SubmitCall) -> Request:
+    """Keywords such as `input_files` are the package's options, and all others are variables."""
+    keywords = dict(call.keywords)
+    options: dict[str, Any] = {
+        name: _path(keywords.pop(name)) for name in ("platform", "manifest") if name in keywords
+    }
+    for keyword, field in _PATH_LISTS.items():
+        given = keywords.pop(keyword, ())
+        if isinstance(given, Mapping):  # by the name that each has in the package
+            form = "{name}={path}" if field == "dependencies" else "{path}:{name}"
+            given = [form.format(name=name, path=_path(path)) for name, path in given.items()]
+        paths = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        options[field] = tuple(map(_path, paths))
+    settings = {name: _variable_text(name, value) for name, value in {**call.values, **keywords}.items()}
+    return Request(source=call.source, cwd=os.getcwd(), settings=settings, **options)
+
+
+def _path(value: object) -> str:
+    return os.path.expanduser(str(value))
+
+
+def _variable_text(name: str, value: object) -> str:
+    """FlowIR writes a list as words with spaces between them."""
+    if isinstance(value, list | tuple):
+        return " ".join(_variable_text(name, item) for item in value)
+    return setting_text(name, value)
 
 
 def load(request: Request) -> LoadedPackage:
@@ -30,20 +75,20 @@ def load(request: Request) -> LoadedPackage:
 def observe(root: str, progress: RunProgress) -> None:
     """Keep the files in output/ up to date during the run."""
     summary = read_summary(root)
-    results.write_outputs(root, results.made_outputs(root, summary, progress))
-    results.write_status(root, summary, progress, None)
+    write_outputs(root, made_outputs(root, summary, progress))
+    write_status(root, summary, progress, None)
 
 
 def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
     """Write the files in output/ for the last time, and report the key-outputs and the tasks' notes."""
     summary = read_summary(root)
-    made = results.made_outputs(root, summary, progress)
+    made = made_outputs(root, summary, progress)
     error = ""
-    if succeeded and not results.has_a_result(summary, progress):
+    if succeeded and not has_a_result(summary, progress):
         leaves = ", ".join(summary.leaves[:5]) or "every component of the last stage has a consumer"
         error = f"the run has no result: none of its last components finished ({leaves})."
-    results.write_outputs(root, made)
-    results.write_status(root, summary, progress, error if succeeded else results.why_it_failed(progress))
+    write_outputs(root, made)
+    write_status(root, summary, progress, error if succeeded else why_it_failed(progress))
     notes = take_notes(root)
     if len(notes) > MAX_NOTES:
         notes[MAX_NOTES:] = [f"and {len(notes) - MAX_NOTES:,} more like these."]
@@ -52,18 +97,30 @@ def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
         notes += (
             f"the key-output {each.name} was not made." for each in summary.outputs if each.name not in names
         )
-    lines = [results.shown_output(root, output.name, path) for output, path in made]
+    lines = [shown_output(root, output.name, path) for output, path in made]
     if succeeded and os.path.exists(f"{root}/output/properties.csv"):
-        lines.append(results.shown_output(root, "properties", "output/properties.csv"))
+        lines.append(shown_output(root, "properties", "output/properties.csv"))
     return Conclusion("\n".join(lines), error, notes)
 
 
 def key_outputs(root: str) -> dict[str, str]:
     """The absolute path of each key-output, once the package's tasks have ended."""
     return {
-        output.name: os.path.join(root, path)
-        for output, path in results.made_outputs(root, read_summary(root), None)
+        output.name: os.path.join(root, path) for output, path in made_outputs(root, read_summary(root), None)
     }
+
+
+def results(root: str, progress: RunProgress) -> dict[str, object]:
+    from pathlib import Path  # slow to import, and every head imports this module
+
+    return {name: Path(path) for name, path in key_outputs(root).items()}
+
+
+def outputs(root: str, progress: RunProgress, tasks: Iterable[tuple[Group, int]]) -> dict[str, object]:
+    """Each task's folder."""
+    from pathlib import Path
+
+    return {group.task_name(replica): Path(root, group.task_folder(replica)) for group, replica in tasks}
 
 
 def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:

@@ -1,10 +1,14 @@
-"""What the engine asks of a front end."""
+"""What the engine asks of a front end.
+
+A front end is a package `hpcflow.<name>` with a table `ENTRIES`, a module `front_end` that is a `FrontEnd`,
+and perhaps a module `drawing`. Outside it, only `control.workflows.front_end_for` need know its name.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, cast
 
 from msgspec import Struct
@@ -12,6 +16,10 @@ from msgspec import Struct
 from hpcflow.graph.context import Entry
 from hpcflow.graph.model import Group
 from hpcflow.graph.values import Delivered, Key
+
+# Outputs that the views show specially, whichever front end's task sets them.
+RETURN = "return"  # the task's one value, which is shown without a name
+BRANCH = "branch"  # beside RETURN: `json` is the next branch or null, `data` why none could be chosen
 
 
 class Request(Struct, kw_only=True, omit_defaults=True):
@@ -26,7 +34,32 @@ class Request(Struct, kw_only=True, omit_defaults=True):
     manifest: str = ""
     dependencies: tuple[str, ...] = ()  # -s
     settings: dict[str, str] = {}  # --set
+    # These two are only for `FrontEnd.load`, and never stored.
     updated: str = ""  # on an update, the instance
+    objects: object = None  # what `FrontEnd.request_for` could not put in `settings` as text
+
+    @property
+    def package_options(self) -> list[str]:
+        """The flags of the options, other than --set, that were given."""
+        options = {
+            "-i": self.inputs,
+            "-d": self.data,
+            "-a": self.variable_files,
+            "-p": self.platform,
+            "-s": self.dependencies,
+            "--manifest": self.manifest,
+        }
+        return [flag for flag, value in options.items() if value]
+
+
+class SubmitCall(Struct, kw_only=True):
+    """The arguments of `hpcflow.submit` or `Run.update`."""
+
+    source: str  # the workflow's path, if one was given
+    root_class: type | None  # or else its class, if one was given
+    values: Mapping[str, object]  # the dict after the workflow
+    keywords: Mapping[str, object]  # without the options of the run
+    run_options: Collection[str]  # the names of those options, as far as they were given
 
 
 class Workflow(Protocol):
@@ -54,11 +87,21 @@ class Workflow(Protocol):
         """Copy into the instance all that the run needs, and return the groups that it starts with."""
 
 
+class GroupProgress(Protocol):
+    """A group's state, read-only."""
+
+    @property
+    def values(self) -> Mapping[str, Delivered]:
+        """The outputs that it has set so far, and END once it has ended."""
+
+
 class RunProgress(Protocol):
     """A run's state, read-only."""
 
     def specs(self) -> Iterator[Group]:
         """Every group, in order of creation."""
+
+    def named(self, name: str) -> GroupProgress: ...
 
     def states_of(self, name: str) -> bytes:
         """The `TaskState` of each replica of a group."""
@@ -76,6 +119,11 @@ class Conclusion(Struct):
 class FrontEnd(Protocol):
     """The module `hpcflow.<name>.front_end`."""
 
+    TAKES_PACKAGE_OPTIONS: bool  # if not, a request with any `package_options` is refused before `load`
+
+    def request_for(self, call: SubmitCall) -> Request:
+        """The request that stands for a call from Python. It is pickled, and loaded in another process."""
+
     def load(self, request: Request) -> Workflow:
         """Raise InputError, with every problem at once, if the workflow is not valid."""
 
@@ -86,7 +134,15 @@ class FrontEnd(Protocol):
         """Called once no task is left to run."""
 
     def describe(self, root: str, group: Group, replica: int) -> Mapping[str, str]:
-        """A task's command or function under "run", and then its parameters. Runs no user code."""
+        """Its own task's command or function under "run", and then the parameters. Runs no user code."""
+
+    def results(self, root: str, progress: RunProgress) -> dict[str, object]:
+        """What `Run.results` returns for a run that has succeeded."""
+
+    def outputs(
+        self, root: str, progress: RunProgress, tasks: Iterable[tuple[Group, int]]
+    ) -> dict[str, object]:
+        """What `Run.outputs` returns for its own tasks that are done, each given as a group and a replica."""
 
 
 def open_front_end(name: str) -> FrontEnd:

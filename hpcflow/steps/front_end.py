@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from hpcflow.graph.front_end import Conclusion, Request, RunProgress
+from hpcflow.graph.front_end import Conclusion, Request, RunProgress, SubmitCall
 from hpcflow.graph.model import NULL, Group, TaskState
 from hpcflow.graph.resources import Resources
-from hpcflow.graph.values import Value
+from hpcflow.graph.values import END, Value, walk_promises
 from hpcflow.instance.layout import Layout
-from hpcflow.pytask.importing import working_in
-from hpcflow.pytask.pickling import unpickle
+from hpcflow.pytask.importing import with_run_code, working_in
+from hpcflow.pytask.pickling import unpack_whole, unpickle
 from hpcflow.steps.config import config_files, dotted_settings, override, read_config, save_config
 from hpcflow.steps.execution import PUBLISHED_NAMES, ROOT, folder_of
 from hpcflow.steps.fields import fields_of
-from hpcflow.steps.loading import BUNDLED, bundle_for, find_root
+from hpcflow.steps.loading import BUNDLED, bundle_for, bundle_up, find_root
 from hpcflow.steps.parsing import expectation, parse
 from hpcflow.steps.step import STEP_ENTRY, StepTemplate, decode_call
 from hpcflow.steps.types import mismatch, type_name
 from hpcflow.util.errors import InputError, Problem, did_you_mean
 
+TAKES_PACKAGE_OPTIONS = False
 CONFIG_PREFIX = "config_."  # tells a setting from an input of the same name
 _RULE = "-" * 60
 _CELLS_NOT_UPDATED = (
@@ -130,17 +131,22 @@ class StepsWorkflow:
         return [replace(group, fingerprint="")]
 
 
+def request_for(call: SubmitCall) -> Request:
+    """The root step and its inputs may be any objects, so they go into a bundle."""
+    inputs = fields_of(call.root_class).inputs if call.root_class else {}
+    for name in call.run_options:
+        if name in inputs and name not in call.values:
+            cause = "this is both an input of the step and an option of the run."
+            fix = (
+                f"Give the input in a dict after the step, as in {{{name!r}: ...}}. A keyword is the option."
+            )
+            raise InputError(Problem(cause, fix, name))
+    given = {**call.values, **call.keywords}
+    settings, bundle = dict.fromkeys(given, BUNDLED), bundle_up(call.root_class, given)
+    return Request(source=call.source, cwd=os.getcwd(), settings=settings, objects=bundle)
+
+
 def load(request: Request) -> StepsWorkflow:
-    if (
-        request.inputs
-        or request.data
-        or request.variable_files
-        or request.platform
-        or request.manifest
-        or request.dependencies
-    ):
-        cause = "-i, -d, -a, -p, -s and --manifest are for FlowIR packages."
-        raise InputError(Problem(cause, "Give a step its inputs with --set NAME=VALUE.", request.source))
     with working_in(request.cwd):
         return StepsWorkflow(request)
 
@@ -153,11 +159,28 @@ def conclude(root: str, progress: RunProgress, succeeded: bool) -> Conclusion:
     return Conclusion(_summary(progress))
 
 
-def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
-    if group.front_end == "flowir":  # a task of a Package
-        from hpcflow.flowir import front_end as flowir
+def results(root: str, progress: RunProgress) -> dict[str, object]:
+    with with_run_code(root):
+        return _outputs_of(root, progress, ROOT)
 
-        return flowir.describe(root, group, replica)
+
+def outputs(root: str, progress: RunProgress, tasks: Iterable[tuple[Group, int]]) -> dict[str, object]:
+    with with_run_code(root):
+        return {group.name: _outputs_of(root, progress, group.name) for group, _ in tasks}
+
+
+def _outputs_of(root: str, progress: RunProgress, step: str) -> dict[str, object]:
+    """A step's outputs as objects. One that holds a promise is left out until the promise has a value."""
+    objects = {}
+    for name, value in progress.named(step).values.items():
+        if name != END and isinstance(value, Value):
+            inner = dict(walk_promises(value.needs, progress.value))
+            if all(isinstance(each, Value) for each in inner.values()):
+                objects[name] = unpack_whole(root, value, inner)
+    return objects
+
+
+def describe(root: str, group: Group, replica: int) -> Mapping[str, str]:
     if group.entry != STEP_ENTRY or group.payload == NULL:
         return {"run": group.kind}
     return {

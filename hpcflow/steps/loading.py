@@ -26,7 +26,6 @@ from hpcflow.steps.step import Step
 from hpcflow.util.errors import InputError, Problem
 
 _launched: type[Step] | None = None  # the root step, while `Automation.run` runs in this process
-_received: Bundle | None = None
 
 
 @contextmanager
@@ -43,17 +42,11 @@ def launching(step: type[Step]) -> Iterator[None]:
         _launched = None
 
 
-def receive(bundle: Bundle) -> None:
-    """Have the workflow that this process loads take its step or inputs from another process."""
-    global _received
-    _received = bundle
-
-
 def bundle_for(request: Request) -> Bundle:
     """What a request was given as Python objects, with what an earlier launch was given on an update."""
     if _launched and not request.source:
         return bundle_up(_launched, {})
-    bundle = _received or Bundle()
+    bundle = request.objects if isinstance(request.objects, Bundle) else Bundle()
     return bundle.after(saved_bundle(request.updated)) if request.updated else bundle
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from msgspec import DecodeError, Raw, Struct, field, json
 
-from hpcflow.graph.front_end import open_front_end
+from hpcflow.graph.front_end import BRANCH, RETURN, open_front_end
 from hpcflow.graph.model import NULL, REPLICA_MASK
 from hpcflow.graph.values import END, Value
 from hpcflow.instance.epochs import journal_path, list_heads, live_head
@@ -20,8 +20,6 @@ from hpcflow.state.loading import SNAPSHOT_VERSION, Position, load_state, unread
 from hpcflow.state.run_state import RunState
 from hpcflow.state.task_graph import GraphNode, TaskGraph
 
-# Outputs of a branching workflow's tasks. A function has the first, and a condition has both.
-RETURN, BRANCH = "return", "branch"
 NOT_READ = Raw(b'"..."')  # stands for a large output
 
 
@@ -51,7 +49,7 @@ class LoadedRun:
     def describe(self, task: int) -> Mapping[str, str]:
         """A task's command or function under "run", and then its parameters."""
         group = self.graph.node_of(task).group
-        return open_front_end(self.manifest.front_end).describe(self.layout.root, group, task & REPLICA_MASK)
+        return open_front_end(group.front_end).describe(self.layout.root, group, task & REPLICA_MASK)
 
 
 def folder_of(layout: Layout, state: RunState, task: int) -> str:

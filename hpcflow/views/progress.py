@@ -178,15 +178,18 @@ def show_ending(layout: Layout, state: RunState) -> int:
     return int(ended.ending != "done")
 
 
+def root_stdout(layout: Layout, state: RunState) -> str:
+    """The path of the first task's stdout if the head relays that, as for a root step, or else ""."""
+    first = (node.group for node in state.graph.nodes[:1])
+    return next((f"{layout.root}/{group.folder}/{STDOUT}" for group in first if group.relays), "")
+
+
 def show_root_output(layout: Layout, state: RunState) -> None:
     """Print the end of the root step's stdout, which usually holds its result."""
     from hpcflow.views.failures import last_lines
 
-    for node in state.graph.nodes[:1]:
-        if node.group.relays and (
-            text := last_lines(f"{layout.root}/{node.group.folder}/{STDOUT}", MOST_ROOT_LINES)
-        ):
-            show(text)
+    if (path := root_stdout(layout, state)) and (text := last_lines(path, MOST_ROOT_LINES)):
+        show(text)
 
 
 def _show_job_log(layout: Layout, token: str) -> None:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from hpcflow.graph.context import STDERR, STDOUT
+from hpcflow.graph.front_end import BRANCH, RETURN
 from hpcflow.graph.model import NULL, REPLICA_MASK
 from hpcflow.graph.resources import Resources, Software
 from hpcflow.graph.values import END, Value
@@ -30,7 +31,7 @@ from hpcflow.views.console import (
 from hpcflow.views.failures import last_lines
 from hpcflow.views.history import AttemptRecord, RunHistory
 from hpcflow.views.listing import task_rows
-from hpcflow.views.loading import BRANCH, RETURN, LoadedRun, decision_of, folder_of, json_of, json_text
+from hpcflow.views.loading import LoadedRun, decision_of, folder_of, json_of, json_text
 from hpcflow.views.wording import LABELS, clock_time, count_states, duration, tasks_in_words, why_waiting
 
 MOST_PRODUCERS = 20

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given, seed
+from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcflow.pytask.parse_value import parse_as, parse_exact, parse_like, parse_literal, setting_text
@@ -27,7 +27,6 @@ def as_setting(present, text):
     return section["x"]
 
 
-@seed(13)
 @given(DATA)
 def test_a_value_survives_its_text(value):
     text = setting_text("x", value)
@@ -37,13 +36,11 @@ def test_a_value_survives_its_text(value):
         assert repr(as_setting(value, text)) == repr(value)
 
 
-@seed(13)
 @given(DATA)
 def test_json_and_python_spell_the_same_value(value):
     assert parse_literal(json.dumps(value)) == parse_literal(repr(value)) == value
 
 
-@seed(13)
 @given(TEXTS)
 def test_text_is_kept_where_it_must_be(text):
     assert as_variable("old", text) == as_setting("old", text) == parse(str, text) == text
