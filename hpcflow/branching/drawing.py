@@ -18,7 +18,7 @@ from hpcflow.graph.front_end import Workflow
 from hpcflow.graph.model import Group
 from hpcflow.instance.migration.values import branch_in_subject
 
-MAX_FIGURES = 200  # figures, past which a class that has been drawn is not drawn again
+MAX_FIGURES = 200  # past this, a class that has been drawn is not drawn again
 MAX_CLASS_DEPTH = 30
 MAX_TASK_DEPTH = 8  # deeper subworkflows are drawn as one
 ANY_YIELDED = "*"

@@ -133,7 +133,7 @@ class TaskFactory:
     async def task(
         self, position: TaskPosition, source: Member[Any] | Node[Any], lookup: LookupScope
     ) -> Argument:
-        """Create a task, and return its output. One with a mistake is created too, to fail in its turn."""
+        """Create a task, and return its output. One with a mistake is created too, and fails when it runs."""
         try:
             choice = results = None
             if isinstance(source, Node):

@@ -36,7 +36,7 @@ def caller() -> str:
 
 
 def file_and_line(file: str, line: int) -> str:
-    """ "file:line", with the file relative to the launch directory if it is in it."""
+    """The text "file:line", with the file relative to the launch directory if it is in it."""
     code = active_code()
     return f"{file.removeprefix(f'{code.sources.cwd}/') if code else file}:{line}"
 

@@ -108,7 +108,7 @@ def find_target(name: str) -> Callable[..., Any]:
     module_name, _, path = name.rpartition(":" if ":" in name else ".")
     module_name = module_name or TASKS
     try:
-        found = sys.modules.get(module_name) or call_user_code(_imported, module_name)
+        found: Any = sys.modules.get(module_name) or call_user_code(_imported, module_name)
     except InputError as error:
         raise FatalMistake(*error.problems) from None
     if found is None:
@@ -126,8 +126,7 @@ def find_target(name: str) -> Callable[..., Any]:
                 cause, did_you_mean(attribute, known, "Define it there, or pass the function itself.")
             )
         found = getattr(found, attribute)
-    function: Any = found
-    return function  # type: ignore[no-any-return]
+    return found  # type: ignore[no-any-return]
 
 
 def _imported(module_name: str) -> object:
@@ -168,16 +167,18 @@ def checkpoint() -> Path:
     """A folder that survives the task's attempts, unlike its working directory."""
     from pathlib import Path
 
-    if _current is None:
-        raise Mistake("tb.checkpoint() belongs in a task's function.", "", caller())
-    return Path(_current.checkpoint())
+    return Path(_attempt("checkpoint").checkpoint())
 
 
 def comm() -> Any:
     """mpi4py's communicator of the task's ranks. The result of rank 0 counts."""
+    return _attempt("comm").communicator()
+
+
+def _attempt(function: str) -> Context:
     if _current is None:
-        raise Mistake("tb.comm() belongs in a task's function.", "", caller())
-    return _current.communicator()
+        raise Mistake(f"tb.{function}() belongs in a task's function.", "", caller())
+    return _current
 
 
 # The entries

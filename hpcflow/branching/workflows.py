@@ -146,16 +146,12 @@ def _attributes(cls: type) -> Iterator[tuple[str, Attribute[Any]]]:
     for name, attribute in visible.items():
         if isinstance(attribute, Attribute):
             if attribute.name not in ("", name):  # one object under a second name
-                attribute = _shallow_copy(attribute)
+                from copy import copy
+
+                attribute = copy(attribute)
                 setattr(cls, name, attribute)
             attribute.name = name
             yield name, attribute
-
-
-def _shallow_copy(original: T) -> T:
-    twin = object.__new__(type(original))
-    vars(twin).update(vars(original))
-    return twin
 
 
 def _construct(self: Any, /, *args: object, **arguments: object) -> None:
@@ -230,10 +226,11 @@ def node_of(instance: object, member: Member[Any]) -> Node[Any]:
         return Node("define", {"obj": returned})
     if isinstance(returned, Node):
         return returned
-    fix = "Return tb.node(...), or use @tb.define for a plain value."
     if is_workflow(returned):
         fix = "Use @tb.subworkflow for a method that returns a workflow."
-    raise Mistake(f"its method returns {_described(returned)}, not a node.", fix)
+        raise Mistake(f"its method returns the workflow {type(returned).__name__}, not a node.", fix)
+    fix = "Return tb.node(...), or use @tb.define for a plain value."
+    raise Mistake(f"its method returns {short_repr(returned)}, not a node.", fix)
 
 
 def subworkflow_of(instance: object, member: Member[Any]) -> object:
@@ -245,7 +242,3 @@ def subworkflow_of(instance: object, member: Member[Any]) -> object:
     raise Mistake(
         f"its method returns {short_repr(returned)}, not a workflow.", fix or not_a_workflow(returned)
     )
-
-
-def _described(found: object) -> str:
-    return f"the workflow {type(found).__name__}" if is_workflow(found) else short_repr(found)

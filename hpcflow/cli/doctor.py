@@ -1,4 +1,4 @@
-"""`hpcflow doctor`: proving a site with one real job."""
+"""`hpcflow doctor`: testing a site with one real job."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ from hpcflow.views.console import as_text, indented, say, show
 
 JOB_TIME = 300
 SLOW_ROUND_TRIP = 10  # seconds for a parcel and its marker
-_STARTED = "hpcflow: the job has started"  # parts the output of the set-up lines from Python's
-# What the scheduler's words are about, and the key that sets it.
+_STARTED = "hpcflow: the job has started"  # separates the output of the set-up lines from Python's
+# Patterns in the scheduler's message, and the key of the site file that each points to.
 _KEYS_TO_CHECK = {
     "TimeLimit|MaxWall|time limit is": "the partition's `min_time` and `max_time`",
     "PartitionConfig|NodeLimit": "the partition's `nodes`, `min_time` and `max_time`",
@@ -45,7 +45,7 @@ _KEYS_TO_CHECK = {
 
 
 class CheckFailed(Exception):
-    """What is wrong, what to change, and the words that show it."""
+    """A failed check: its cause, the fix, and the output that shows it."""
 
     def __init__(self, cause: str, fix: str, evidence: str = "") -> None:
         super().__init__("\n".join(filter(None, (cause, indented(as_text(evidence), "  | "), fix))))
@@ -103,7 +103,7 @@ def _passed(text: str) -> None:
 
 
 def _fix_for(site: Site, words: str) -> str:
-    """Which key to check, given the scheduler's words. Failing all else, the backend's own first key."""
+    """Which key to check, given the scheduler's message. If no pattern fits, the backend's own first key."""
     keys = [key for pattern, key in _KEYS_TO_CHECK.items() if re.search(pattern, words, re.IGNORECASE)]
     if own := declared_keys(site.backend).get(site.backend):
         keys += (f"the options under `{key}`" for key in own.site.__struct_encode_fields__)

@@ -1,4 +1,4 @@
-"""The node's half of `hpcflow doctor`. It uses the filesystem as a runner does."""
+"""The program in the test job of `hpcflow doctor`. It uses the filesystem as a runner does."""
 
 from __future__ import annotations
 

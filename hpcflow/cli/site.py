@@ -13,7 +13,7 @@ import click
 from hpcflow.site.loading import choose_site, read_site, site_files, user_folder
 from hpcflow.site.model import CLUSTER_BACKEND, Site
 from hpcflow.util.errors import HpcflowError, InputError, Problem
-from hpcflow.views.console import one_line, say, show, shown_path
+from hpcflow.views.console import Screen, draw_table, one_line, say, show, shown_path
 
 if TYPE_CHECKING:
     from hpcflow.backend import Backend
@@ -31,6 +31,8 @@ def site() -> None:
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 def init(name: str, output: str, account: str, force: bool) -> None:
     """Ask Slurm about this cluster, and write a site file into your config folder."""
+    from hpcflow.instance.manifest import protect_from_others
+
     if name and not re.fullmatch(r"\w[\w.-]*", name):
         fix = "For a file of your choice, use --output."
         raise InputError(Problem(f"{name!r} is no name for a site.", fix))
@@ -42,7 +44,7 @@ def init(name: str, output: str, account: str, force: bool) -> None:
         return
     name = (name or cluster).removesuffix(".yaml")
     path = output or os.path.join(user_folder(), f"{name}.yaml")
-    os.umask(os.umask(0o022) | 0o022)  # nobody else may write it, since its set-up lines run as this user
+    protect_from_others()  # its set-up lines run as this user
     os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
     try:
         with open(path, "w" if force else "x", encoding="utf-8") as file:
@@ -57,8 +59,6 @@ def init(name: str, output: str, account: str, force: bool) -> None:
 @site.command("list", epilog="Example: hpcflow site list")
 def list_sites() -> None:
     """List the sites that --site can name."""
-    from hpcflow.views.console import Screen, draw_table
-
     rows: dict[str, tuple[str, str, str]] = {}
     for name, path in site_files():
         if name not in rows:
@@ -115,7 +115,7 @@ def _open(site: Site) -> contextlib.closing[Backend]:
 
 
 def _ask_cluster(backend: Backend) -> Site:
-    """The backend's site with the cluster's answers, which here are required."""
+    """The backend's site with the cluster's answers. Unlike a run, this fails if it gives none."""
     site = backend.survey()
     if error := backend.cluster_info().error:
         raise HpcflowError(error)

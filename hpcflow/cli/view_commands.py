@@ -19,7 +19,7 @@ from hpcflow.instance.files import write_whole
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import find_instance
 from hpcflow.util.errors import HpcflowError, InputError, Problem, did_you_mean
-from hpcflow.views.console import say, show, shown_path
+from hpcflow.views.console import show, shown_path, warn
 
 if TYPE_CHECKING:
     from hpcflow.views.loading import LoadedRun
@@ -217,8 +217,7 @@ def graph(request: Request, output: str) -> None:
     else:
         front_end = front_end_for(request)
         workflow = load_workflow(front_end, request)
-        for warning in workflow.warnings:
-            say(f"warning: {warning}")
+        warn(*workflow.warnings)
         name, diagram = workflow.name, diagram_of_workflow(front_end, workflow)
     output = output or f"{name}-graph.html"
     form = "dot" if output == STANDARD_OUTPUT else output.lower().rpartition(".")[2]

@@ -28,10 +28,11 @@ from hpcflow.util.host import this_machine
 from hpcflow.util.units import counted, format_size, format_time
 from hpcflow.views.console import show
 
-NAMED = 3
+MOST_NAMES = 3
 
 
 def show_jobs(workflow: Workflow, settings: RunSettings) -> None:
+    """Print the first jobs of each shape, with their scripts, and the most that the run can cost."""
     groups, site = list(workflow.outline()), settings.site
     tasks = sum(group.count for group in groups if not group.hidden)
     grows = any(group.grows for group in groups)
@@ -46,9 +47,8 @@ def show_jobs(workflow: Workflow, settings: RunSettings) -> None:
     queues = _core(settings, []).queues
     by_pool: dict[Pool, list[Group]] = {}
     for group in groups:
-        by_pool.setdefault(queues.pool_for(apply_site_rules(site, group.name, group.resources)), []).append(
-            group
-        )
+        pool = queues.pool_for(apply_site_rules(site, group.name, group.resources))
+        by_pool.setdefault(pool, []).append(group)
     levels, most = _levels(groups), 0.0
     layout = Layout(os.path.abspath(f"{workflow.name}.instance"))
     with contextlib.closing(open_backend(site)) as backend:
@@ -78,6 +78,7 @@ def _core(settings: RunSettings, groups: list[Group]) -> HeadCore:
 
 
 def _levels(groups: Sequence[Group]) -> dict[str, int]:
+    """For each group, the length of the longest chain of needs that ends in it."""
     producers = {group.name: {need.producer for need in group.needs} for group in groups}
     levels: dict[str, int] = {}
     for name in TopologicalSorter(producers).static_order():
@@ -86,7 +87,7 @@ def _levels(groups: Sequence[Group]) -> dict[str, int]:
 
 
 def _widest(groups: list[Group], levels: dict[str, int]) -> list[Group]:
-    """The most of these that can be ready together."""
+    """The groups of the level with the most tasks, without their needs, so that all are ready at once."""
     widths: Counter[int] = Counter()
     for group in groups:
         widths[levels[group.name]] += group.count
@@ -105,8 +106,8 @@ def _arrays(settings: RunSettings, groups: list[Group]) -> list[Submitting]:
 
 
 def _names(groups: list[Group]) -> str:
-    names = ", ".join(group.name for group in groups[:NAMED])
-    return names + (f" and {len(groups) - NAMED:,} more" if len(groups) > NAMED else "")
+    names = ", ".join(group.name for group in groups[:MOST_NAMES])
+    return names + (f" and {len(groups) - MOST_NAMES:,} more" if len(groups) > MOST_NAMES else "")
 
 
 def _describe(array: Submitting, copies: int) -> str:
@@ -124,7 +125,7 @@ def _describe(array: Submitting, copies: int) -> str:
 def _most_seconds(
     settings: RunSettings, pool: Pool, groups: list[Group], arrays: list[Submitting], waits: int
 ) -> float:
-    """Runner-seconds, if each group ran on its own, and every runner sat out its idle time `waits` times."""
+    """Runner-seconds, if each group ran on its own, and every runner was idle to its limit `waits` times."""
     job_time = max(array.time for array in arrays) or pool.shape.max_time or math.inf
     width = max(array.runners for array in arrays)
     seconds = sum(array.count * array.runners for array in arrays) * settings.site.timing.idle * waits

@@ -15,7 +15,7 @@ from hpcflow.site.model import Shape, Site
 from hpcflow.site.placement import place
 from hpcflow.util.errors import HpcflowError
 
-MARGIN = 300  # before the limit, or a fifth of the job
+MARGIN = 300  # seconds before its time limit at which a head leaves; at most a fifth of its time
 TRIES = 5
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import functools
 import os
@@ -11,7 +10,6 @@ import time
 from msgspec import Struct
 from msgspec.structs import replace
 
-from hpcflow.backend import open_backend
 from hpcflow.control.manage import follow, take_over
 from hpcflow.control.session import HeadAlive, Mode, Session
 from hpcflow.control.submit import RunOptions
@@ -29,7 +27,6 @@ from hpcflow.instance.files import stamp_of
 from hpcflow.instance.journal import Defined, HeadStarted, Record, Reopened, RunSettings
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.timing import HEAD_HANDOVER
-from hpcflow.site.loading import choose_site
 from hpcflow.state.apply import apply
 from hpcflow.state.loading import load_state
 from hpcflow.state.run_state import RunState
@@ -98,12 +95,8 @@ def resume(layout: Layout, options: RunOptions, how: ResumeOptions) -> int:
 
 
 def _updated_settings(old: RunSettings, options: RunOptions) -> RunSettings:
-    site = old.site
-    if options.site or options.backend:
-        with contextlib.closing(open_backend(choose_site(options.site, options.backend))) as backend:
-            site = backend.survey()
     return RunSettings(
-        site=site,
+        site=options.survey_site() if options.site or options.backend else old.site,
         slots=options.slots or old.slots,
         keep_going=options.keep_going or old.keep_going,
         retries=old.retries if options.retries is None else options.retries,
@@ -152,8 +145,6 @@ def _update(session: Session, extra: Request, settings: RunSettings, dry_run: bo
     request = _merged_request(manifest.request, extra)
     workflow = load_workflow(manifest.front_end, replace(request, updated=layout.root, objects=extra.objects))
     check_workflow(workflow, settings.site, request.cwd)
-    for warning in workflow.warnings:
-        say(f"warning: {warning}")
     if dry_run:
         return Defined(list(workflow.fingerprinted(layout.root)))
     fetch_images(workflow.outline(), settings.site, layout, request.cwd)

@@ -20,10 +20,10 @@ from hpcflow.instance.layout import FORMAT, Layout
 from hpcflow.instance.manifest import RUN_VARIABLE, Manifest, read_environment, require_own, write_manifest
 from hpcflow.state.loading import load_state
 from hpcflow.util.errors import HpcflowError, InputError, Problem
-from hpcflow.util.processes import host_of, pid_of
 from hpcflow.views.console import say, show, shown_path
 from hpcflow.views.progress import ProgressDisplay, show_ending
 from hpcflow.views.summary import save_final_summary
+from hpcflow.views.wording import process_note
 
 # Where the head runs. "here" and "detached" yield to a site that wants it in a job; "stopping" does not.
 Mode = Literal["here", "detached", "once", "in_job", "stopping"]
@@ -31,10 +31,9 @@ Mode = Literal["here", "detached", "once", "in_job", "stopping"]
 
 class HeadAlive(InputError):
     def __init__(self, layout: Layout, process: str) -> None:
-        who = f" (process {pid_of(process)} on {host_of(process)})" if process else ""
         where = shown_path(layout.root)
         fix = f"Follow it with `hpcflow wait {where}`, or end the run with `hpcflow cancel {where}`."
-        super().__init__(Problem(f"this run already has a head{who}.", fix))
+        super().__init__(Problem(f"this run already has a head{process_note(process)}.", fix))
 
 
 @contextlib.contextmanager

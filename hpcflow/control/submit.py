@@ -18,7 +18,7 @@ from hpcflow.instance import manifest as instances
 from hpcflow.instance.journal import Defined, RunSettings
 from hpcflow.instance.manifest import Manifest
 from hpcflow.site.loading import choose_site
-from hpcflow.views.console import say
+from hpcflow.site.model import Site
 
 
 class RunOptions(Struct, kw_only=True):
@@ -39,6 +39,11 @@ class RunOptions(Struct, kw_only=True):
         name = self.site or os.environ.get("HPCFLOW_SITE", "")
         return os.path.abspath(name) if os.path.isfile(name) else name
 
+    def survey_site(self) -> Site:
+        """The chosen site, with what its scheduler says of the cluster."""
+        with contextlib.closing(open_backend(choose_site(self.site, self.backend))) as backend:
+            return backend.survey()
+
 
 class SubmitResult(NamedTuple):
     exit_code: int
@@ -48,11 +53,8 @@ class SubmitResult(NamedTuple):
 def submit(front_end: str, request: Request, options: RunOptions) -> SubmitResult:
     """Run a workflow to its end, or with `options.detach` only until its head has started."""
     workflow = load_workflow(front_end, request)
-    with contextlib.closing(open_backend(choose_site(options.site, options.backend))) as backend:
-        site = backend.survey()
+    site = options.survey_site()
     check_workflow(workflow, site, request.cwd)
-    for warning in workflow.warnings:
-        say(f"warning: {warning}")
     settings = RunSettings(
         site=site, slots=options.slots, keep_going=options.keep_going, retries=options.retries or 0
     )

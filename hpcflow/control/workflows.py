@@ -15,6 +15,7 @@ from hpcflow.instance.layout import Layout
 from hpcflow.site.model import Site
 from hpcflow.site.placement import apply_site_rules, place
 from hpcflow.util.errors import InputError, Problem, did_you_mean
+from hpcflow.views.console import say, warn
 
 
 def front_end_for(request: Request) -> str:
@@ -44,7 +45,10 @@ def load_workflow(front_end: str, request: Request) -> Workflow:
 
 
 def check_workflow(workflow: Workflow, site: Site, folder: str) -> None:
-    """Raise one InputError for all that is missing, and for all tasks that can never run at this site."""
+    """Raise one InputError for all that is missing, and for all tasks that can never run at this site.
+
+    If there is none, print the workflow's warnings.
+    """
     # One group for each kind of task, so that each problem is reported once.
     kinds = {
         (apply_site_rules(site, g.name, g.resources), g.spawns): g
@@ -72,15 +76,36 @@ def check_workflow(workflow: Workflow, site: Site, folder: str) -> None:
             )
     if problems:
         raise InputError(*problems)
+    warn(*workflow.warnings)
 
 
 def fetch_images(groups: Iterable[Group], site: Site, layout: Layout, folder: str) -> None:
-    """Pull the container images that the groups use."""
+    """Pull the groups' container images before the run starts, since nodes often have no network."""
     resources = (apply_site_rules(site, group.name, group.resources) for group in groups if not group.hidden)
     for image in {each.image for each in resources if each.image}:
-        from hpcflow.control.images import fetch_image
+        _fetch_image(site, image, layout, folder)
 
-        fetch_image(site, image, layout, folder)
+
+def _fetch_image(site: Site, name: str, layout: Layout, folder: str) -> None:
+    """Pull an image here, if this host can."""
+    import subprocess
+
+    from hpcflow.launch.containers import ContainerRuntime, image_for
+    from hpcflow.launch.images import fetch_once
+
+    def run(argv: list[str]) -> tuple[bool, str]:
+        say(f"Pulling {image}")
+        done = subprocess.run(argv, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+        return not done.returncode, done.stderr.decode(errors="replace").strip()[-2000:]
+
+    image = image_for(site.launch, name, os.environ)
+    try:
+        runtime = ContainerRuntime(site.launch, os.environ)
+        runtime.require(os.environ)
+    except InputError:
+        return  # the first task that needs it will pull it
+    if image and "$" not in image:
+        fetch_once(runtime, image, layout, folder, run)
 
 
 def save_source_stamps(layout: Layout, workflow: Workflow) -> None:

@@ -134,7 +134,10 @@ class FrontEnd(Protocol):
         """Called once no task is left to run."""
 
     def describe(self, root: str, group: Group, replica: int) -> Mapping[str, str]:
-        """Its own task's command or function under "run", and then the parameters. Runs no user code."""
+        """A task's command or function under "run", and then its parameters. Runs no user code.
+
+        This and `outputs` are asked of the front end that made the group, which need not be the run's.
+        """
 
     def results(self, root: str, progress: RunProgress) -> dict[str, object]:
         """What `Run.results` returns for a run that has succeeded."""
@@ -142,7 +145,7 @@ class FrontEnd(Protocol):
     def outputs(
         self, root: str, progress: RunProgress, tasks: Iterable[tuple[Group, int]]
     ) -> dict[str, object]:
-        """What `Run.outputs` returns for its own tasks that are done, each given as a group and a replica."""
+        """What `Run.outputs` returns for tasks that are done, each given as a group and a replica."""
 
 
 def open_front_end(name: str) -> FrontEnd:

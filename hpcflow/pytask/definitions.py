@@ -149,20 +149,16 @@ def _dotted(node: ast.AST) -> _Dotted:
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
         node = node.value
-    return (
-        (node.id, *reversed(parts)) if isinstance(node, ast.Name) else ("", *reversed(parts)) if parts else ()
-    )
+    if isinstance(node, ast.Name):
+        return node.id, *reversed(parts)
+    return ("", *reversed(parts)) if parts else ()
 
 
 def _assigned(node: ast.AST) -> list[str]:
     """The names that a statement assigns, if that is all that it does."""
-    targets = (
-        node.targets
-        if isinstance(node, ast.Assign)
-        else [node.target]
-        if isinstance(node, ast.AnnAssign)
-        else []
-    )
+    if not isinstance(node, ast.Assign | ast.AnnAssign):
+        return []
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
     flat = [each for target in targets for each in getattr(target, "elts", [target])]
     names = [each.id for each in flat if isinstance(each, ast.Name)]
     return names if len(names) == len(flat) else []
@@ -257,6 +253,4 @@ def _split_import(node: ast.stmt) -> list[ast.stmt]:
     return [node]
 
 
-@lru_cache(maxsize=8192)
-def _index_of(code: UserCode, path: str) -> _ModuleIndex:
-    return _ModuleIndex(code, path)
+_index_of = lru_cache(maxsize=8192)(_ModuleIndex)

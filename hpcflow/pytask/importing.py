@@ -170,22 +170,6 @@ def open_code(root: str) -> UserCode:
     return code
 
 
-@contextlib.contextmanager
-def activated(sources: Sources) -> Iterator[UserCode]:
-    """As `activate`, for a while. Afterwards, imports are as they were."""
-    global _active
-    own, modules, path, finders = _active, dict(sys.modules), sys.path[:], sys.meta_path[:]
-    for name, module in modules.items():
-        if sources.find_module(name) not in ("", _file_of(module)):  # the same name, from another project
-            del sys.modules[name]
-    try:
-        yield activate(sources)
-    finally:
-        _forget(sources)
-        sys.modules.update(modules)
-        _active, sys.path[:], sys.meta_path[:] = own, path, finders
-
-
 def _forget(sources: Sources) -> None:
     """Drop the copied modules from `sys.modules`."""
     for name, module in list(sys.modules.items()):
@@ -236,8 +220,7 @@ def user_traceback(error: BaseException) -> str:
     from importlib.util import decode_source
 
     report = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    code = active_code()
-    files = code.sources.texts if code else {}
+    files = _active.sources.texts if _active else {}
     reports = [report]
     for each in reports:
         each.stack[:] = [frame for frame in each.stack if not frame.filename.startswith(_OWN_FRAMES)]
@@ -282,13 +265,28 @@ def _defined_in(tree: ast.AST) -> set[str]:
     return {name for node in ast.iter_child_nodes(tree) for name in _defined_in(node)}
 
 
+# Reading a run's values in the user's own process
+
+
 @contextlib.contextmanager
 def with_run_code(root: str) -> Iterator[None]:
     """Make an instance's code importable within this context, and restore the process's own afterwards."""
-    with _keeping_own_classes(), activated(saved_sources(root)) as code:
-        if code.sources.script:
-            sys.modules["__main__"] = _script_on_demand(code)
-        yield
+    global _active
+    sources = saved_sources(root)
+    own, modules, path, finders = _active, dict(sys.modules), sys.path[:], sys.meta_path[:]
+    with _keeping_own_classes():
+        for name, module in modules.items():
+            if sources.find_module(name) not in ("", _file_of(module)):  # the same name, from another project
+                del sys.modules[name]
+        try:
+            code = activate(sources)
+            if sources.script:
+                sys.modules["__main__"] = _script_on_demand(code)
+            yield
+        finally:
+            _forget(sources)
+            sys.modules.update(modules)
+            _active, sys.path[:], sys.meta_path[:] = own, path, finders
 
 
 def _script_on_demand(code: UserCode) -> ModuleType:

@@ -14,6 +14,7 @@ from hpcflow.instance.layout import Layout
 from hpcflow.util.errors import InputError, Problem
 from hpcflow.util.units import MIB
 
+_FILE = "code.msgpack"
 MAX_FILES = 5000
 MAX_BYTES = 100 * MIB
 
@@ -89,7 +90,7 @@ class Sources(Struct):
     def save(self, root: str) -> None:
         """Keep the copy in an instance, with any modules that the script has since put on sys.path."""
         self.include()
-        write_whole(_path(root), [msgpack.encode(self)])
+        write_workflow_file(root, _FILE, msgpack.encode(self))
 
 
 def read_sources(
@@ -124,12 +125,17 @@ def _package_of(script: str, text: bytes) -> str:
 
 
 def saved_sources(root: str) -> Sources:
-    with open(_path(root), "rb") as file:
-        return msgpack.decode(file.read(), type=Sources)
+    return msgpack.decode(read_workflow_file(root, _FILE), type=Sources)
 
 
-def _path(root: str) -> str:
-    return f"{Layout(root).workflow}/code.msgpack"
+def write_workflow_file(root: str, name: str, data: bytes) -> None:
+    """Write a file into the instance's folder for the workflow's definition."""
+    write_whole(f"{Layout(root).workflow}/{name}", [data])
+
+
+def read_workflow_file(root: str, name: str) -> bytes:
+    with open(f"{Layout(root).workflow}/{name}", "rb") as file:
+        return file.read()
 
 
 def _listing(folder: str) -> list[str]:

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
-from hpcflow.instance.files import write_whole
-from hpcflow.instance.layout import Layout
 from hpcflow.pytask.fingerprints import attribute_uses, fingerprint
 from hpcflow.pytask.pickling import unpickle
+from hpcflow.pytask.sources import read_workflow_file, write_workflow_file
 from hpcflow.pytask.stored_names import StoredNamePickler
 from hpcflow.util.errors import InputError, Problem, did_you_mean
 
 FOLDER = "configs"
+_SAVED = "config.pickle"
 _ENDINGS = ".yaml", ".yml", ".json"
 
 
@@ -171,18 +171,13 @@ def _parse_yaml_setting(key: Any, present: object, text: str) -> object:
 def save_config(root: str, settings: dict[Any, Any]) -> None:
     file = io.BytesIO()
     StoredNamePickler(file).dump(settings)  # `hpcflow.submit` can set one to any object
-    write_whole(_path(root), [file.getvalue()])
+    write_workflow_file(root, _SAVED, file.getvalue())
     saved_config.cache_clear()
 
 
 @lru_cache(maxsize=1)
 def saved_config(root: str) -> Config:
-    with open(_path(root), "rb") as file:
-        return Config(unpickle(file.read()))
-
-
-def _path(root: str) -> str:
-    return f"{Layout(root).workflow}/config.pickle"
+    return Config(unpickle(read_workflow_file(root, _SAVED)))
 
 
 def config_digest(root: str, step: type) -> str:

@@ -27,9 +27,13 @@ from hpcflow.pytask.run_task import run_isolated
 from hpcflow.util.digest import digest
 from hpcflow.util.errors import HpcflowError
 
+ROOT = "main"
+PUBLISHED_NAMES = "published"  # a folder that records the source of each published file
+_unsafe = re.compile(r"[^A-Za-z0-9_.-]").sub
+
 
 class StepFailed(Exception):
-    """A value will never come. `step` is the full name of the step where the trouble began."""
+    """A value will never come. `step` is the full name of the step that failed first."""
 
     __module__ = "hpcflow"
     __slots__ = ("upstream",)  # a slot stays out of pickles and fingerprints
@@ -84,19 +88,13 @@ class Execution:
         self.products: set[Key] = set()  # the outputs of its Commands that are files
         self._prefetch_by_child: dict[str, SiblingPrefetch] = {}
         self._prefetch_by_class: dict[type, SiblingPrefetch] = defaultdict(SiblingPrefetch)
-        self.names: ChildNames | None = None
+        self.names = ChildNames(ctx.name)
         self._lock = RLock()  # `execute` may use threads
 
     def name_child(self, name: str) -> str:
         """Reserve a child's name, and return its full name."""
         with self._lock:
-            self.names = self.names or ChildNames(self.ctx.name)
             return self.names.claim(name)
-
-    def release_name(self, name: str, full_name: str) -> None:
-        """Free the name of a child whose call was refused, so that the call can be tried again."""
-        assert self.names
-        self.names.release(name, full_name)
 
     def create(self, *groups: Group) -> None:
         with self._lock:
@@ -132,18 +130,18 @@ class Execution:
             self.wait((key,))
         return values[key]
 
-    def delivered_with_promises(self, keys: Iterable[Key]) -> dict[Key, Delivered]:
-        """Wait for values and all that they hold promises of. The inner ones come first."""
-        return dict(walk_promises(keys, self.delivered))
+    def require(self, keys: Iterable[Key]) -> dict[Key, Delivered]:
+        """Wait for values and all that they hold promises of, inner ones first. Raises StepFailed."""
+        found = dict(walk_promises(keys, self.delivered))
+        for value in found.values():
+            if isinstance(value, Missing):
+                raise step_failed(value)
+        return found
 
     def failures(self, keys: Iterable[Key]) -> list[str]:
         """For each missing value in or among `keys`: the step where the failure began, and its producer."""
-        missing = {
-            key: value
-            for key, value in self.delivered_with_promises(keys).items()
-            if isinstance(value, Missing)
-        }
-        return [name for key, value in missing.items() for name in (value.task, key[0])]
+        found = walk_promises(keys, self.delivered)
+        return [name for key, value in found if isinstance(value, Missing) for name in (value.task, key[0])]
 
     def fetch(self, key: Key) -> Any:
         """A copy of an output. Raises StepFailed."""
@@ -170,11 +168,7 @@ class Execution:
         """Unpack a value, waiting for the promises in it. Raises StepFailed."""
         if not value.needs:
             return unpack(self.root, value)
-        inner = self.delivered_with_promises(value.needs)
-        for each in inner.values():
-            if isinstance(each, Missing):
-                raise step_failed(each)
-        return unpack_whole(self.root, value, inner)
+        return unpack_whole(self.root, value, self.require(value.needs))
 
 
 _current: Execution | None = None
@@ -243,9 +237,9 @@ def create_internal_task(parent: Execution, entry: str, arguments: object, toler
     returned, comes from its fingerprint, so that an update which adds other such tasks leaves it alone.
     """
     parent.files.clear()
-    value, digest = pack(parent.root, arguments), fingerprint(arguments, parent.root)
+    value, hashed = pack(parent.root, arguments), fingerprint(arguments, parent.root)
     kind = entry.partition(".")[2]
-    name = f"{parent.ctx.name}.{kind}#{digest[:12]}"
+    name = f"{parent.ctx.name}.{kind}#{hashed[:12]}"
     if name in parent.internal_tasks:
         return name
     parent.internal_tasks.add(name)
@@ -262,7 +256,7 @@ def create_internal_task(parent: Execution, entry: str, arguments: object, toler
             folder_of(name),
             needs=needs,
             resources=Resources(local=True),
-            fingerprint=digest,
+            fingerprint=hashed,
             **input_file_fields(parent.root, parent.files),
             kind=kind,
             hidden=True,
@@ -274,11 +268,6 @@ def create_internal_task(parent: Execution, entry: str, arguments: object, toler
 def internal_task_arguments(execution: Execution) -> Value:
     """The arguments that the running internal task was created with."""
     return json.decode(execution.ctx.group.payload, type=Value)
-
-
-ROOT = "main"
-PUBLISHED_NAMES = "published"  # a folder that records the source of each published file
-_unsafe = re.compile(r"[^A-Za-z0-9_.-]").sub
 
 
 class ChildNames:
@@ -312,6 +301,7 @@ class ChildNames:
         return f"{self.parent}.{label}"
 
     def release(self, name: str, full_name: str) -> None:
+        """Free the name of a child whose call was refused, so that the call can be tried again."""
         self.given.remove(name)
         self.labels.remove(full_name[len(self.parent) + 1 :])
 

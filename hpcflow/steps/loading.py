@@ -16,14 +16,15 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from hpcflow.graph.front_end import Request
-from hpcflow.instance.files import write_whole
-from hpcflow.instance.layout import Layout
 from hpcflow.pytask.importing import EndOfScript, UserCode, activate, active_code
 from hpcflow.pytask.pickling import reduce_code, unpickle
-from hpcflow.pytask.sources import Sources, read_sources
+from hpcflow.pytask.sources import Sources, read_sources, read_workflow_file, write_workflow_file
 from hpcflow.pytask.stored_names import reduce_own
 from hpcflow.steps.step import Step
 from hpcflow.util.errors import InputError, Problem
+
+BUNDLED = "(given in Python)"  # stands in `Request.settings` for a value that is in the bundle
+_FILE = "bundle.msgpack"
 
 _launched: type[Step] | None = None  # the root step, while `Automation.run` runs in this process
 
@@ -72,9 +73,6 @@ def find_root(request: Request, bundle: Bundle) -> tuple[type[Step], UserCode]:
     return found, code
 
 
-BUNDLED = "(given in Python)"  # stands in `Request.settings` for a value that is in the bundle
-
-
 class Bundle(Struct, kw_only=True):
     """A root step and inputs, pickled. The instance keeps them, so that an update can load them again."""
 
@@ -107,19 +105,14 @@ class Bundle(Struct, kw_only=True):
         return sources
 
     def save(self, root: str) -> None:
-        write_whole(_path(root), [msgpack.encode(self)])
+        write_workflow_file(root, _FILE, msgpack.encode(self))
 
 
 def saved_bundle(root: str) -> Bundle:
     try:
-        with open(_path(root), "rb") as file:
-            return msgpack.decode(file.read(), type=Bundle)
+        return msgpack.decode(read_workflow_file(root, _FILE), type=Bundle)
     except FileNotFoundError:
         return Bundle()
-
-
-def _path(root: str) -> str:
-    return f"{Layout(root).workflow}/bundle.msgpack"
 
 
 def bundle_up(step: type | None, inputs: Mapping[str, object]) -> Bundle:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import Raw, Struct, json, msgpack
@@ -16,11 +17,10 @@ from hpcflow.graph.outcomes import Outcome
 from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Key, Value
 from hpcflow.instance.blobs import blob_path, store_blob
-from hpcflow.instance.files import write_whole
-from hpcflow.instance.layout import Layout
 from hpcflow.pytask.fingerprints import attribute_uses, fingerprint, fingerprint_plain
 from hpcflow.pytask.importing import is_importable, open_code
 from hpcflow.pytask.pickling import ATOMS, PendingOutput, Unsendable, as_json, pack, unpack
+from hpcflow.pytask.sources import read_workflow_file, write_workflow_file
 from hpcflow.pytask.stored_names import is_own_module
 from hpcflow.steps.config import Config, config_digest, saved_config
 from hpcflow.steps.execution import (
@@ -44,6 +44,7 @@ STEP_ENTRY = "steps.step"
 _MAX_PLAIN_TEXT = 200
 _MAX_SHOWN = 200  # about how many bytes of a packed input `hpcflow view` shows
 _INT64 = 1 << 63
+_PACKAGE_DIGESTS = "packages.msgpack"
 
 
 class Step:
@@ -75,7 +76,7 @@ class Step:
         try:
             parent.create(template.group(full_name, name, inputs, resources_, parent))
         except BaseException:
-            parent.release_name(name, full_name)
+            parent.names.release(name, full_name)
             raise
         parent.note_child(type(self), full_name)
         for output in template.products:
@@ -266,18 +267,13 @@ def _store_class(root: str, step: type) -> str:
 
 def save_package_digests(root: str, digests: Mapping[str, str]) -> None:
     """Record the digest of each `Package` class's files, by the class's name."""
-    write_whole(_package_digests_path(root), [msgpack.encode(digests)])
+    write_workflow_file(root, _PACKAGE_DIGESTS, msgpack.encode(digests))
     _package_digests.cache_clear()
-
-
-def _package_digests_path(root: str) -> str:
-    return f"{Layout(root).workflow}/packages.msgpack"
 
 
 @lru_cache(maxsize=1)
 def _package_digests(root: str) -> dict[str, str]:
-    with open(_package_digests_path(root), "rb") as file:
-        return msgpack.decode(file.read(), type=dict[str, str])
+    return msgpack.decode(read_workflow_file(root, _PACKAGE_DIGESTS), type=dict[str, str])
 
 
 def packages_digest(root: str, step: type) -> str:
@@ -294,7 +290,7 @@ def run_step(ctx: Context) -> Outcome | None:
     return execute_task(ctx, _execute)
 
 
-def _execute(execution: Execution) -> Outcome | None:
+def _execute(execution: Execution) -> None:
     """Make the step with its inputs, call its `execute`, and check that it assigned every output."""
     ctx = execution.ctx
     call = decode_call(ctx.group.payload)
@@ -313,16 +309,14 @@ def _execute(execution: Execution) -> Outcome | None:
     _show_logging(ctx.root)
     step.execute()
     if len(execution.outputs) < len(outputs) and not ctx.rank:
-        unset = [name for name in outputs if name not in execution.outputs]
-        for name in unset:
-            if is_optional(outputs[name].type):
+        for name, output in outputs.items():
+            if name not in execution.outputs and is_optional(output.type):
                 setattr(step, name, None)
-        if unset := [name for name in unset if name not in execution.outputs]:
+        if unset := [name for name in outputs if name not in execution.outputs]:
             raise HpcflowError(
                 f"{ctx.name} returned without assigning its output {', '.join(map(repr, unset))}.\n"
                 f"  Assign self.{unset[0]} in execute(), or declare it Optional."
             )
-    return None
 
 
 @lru_cache(maxsize=1)
@@ -344,7 +338,4 @@ def _find_class(root: str, reference: str) -> Any:
         with open(blob_path(root, reference), "rb") as file:
             return unpack(root, msgpack.decode(file.read(), type=Value))
     __import__(module)
-    found = sys.modules[module]
-    for part in name.split("."):
-        found = getattr(found, part)
-    return found
+    return attrgetter(name)(sys.modules[module])

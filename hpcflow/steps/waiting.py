@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, overload
 
 from hpcflow.graph.context import Context
 from hpcflow.graph.outcomes import Outcome
-from hpcflow.graph.values import END, Key, Missing, walk_promises
+from hpcflow.graph.values import END, Key, walk_promises
 from hpcflow.pytask.pickling import ATOMS, Unsendable, pack, unpack
 from hpcflow.steps.execution import (
     Execution,
@@ -17,7 +17,6 @@ from hpcflow.steps.execution import (
     current,
     execute_task,
     internal_task_arguments,
-    step_failed,
 )
 from hpcflow.steps.fields import fields_of
 from hpcflow.steps.promise import PROMISES, promise_of, value_of
@@ -48,9 +47,7 @@ def _resolved(obj: Any) -> Any:
     if kind is dict:
         return dict(zip(_resolved(list(obj)), _resolved(list(obj.values())), strict=True))
     if issubclass(kind, Step):
-        for value in execution.delivered_with_promises(_keys_of(obj)).values():
-            if isinstance(value, Missing):
-                raise step_failed(value)
+        execution.require(_keys_of(obj))
         return obj
     return execution.load(pack(execution.root, obj))
 
@@ -82,9 +79,8 @@ class as_completed(Generic[T]):
             raise TypeError("as_completed takes steps or their outputs, but got a dict. Give its .values().")
         self._execution = current()
         self._allowance = allow_failed
-        self._awaited: dict[
-            Key, list[tuple[int, list[Key], T]]
-        ] = {}  # unfinished items, by a value that each lacks
+        # The unfinished items, by a value that each lacks.
+        self._awaited: dict[Key, list[tuple[int, list[Key], T]]] = {}
         self._finished: list[tuple[int, int, list[Key], T]] = []  # a heap, in order of finishing
         self._added = self._taken = 0
         self._unread, self._at_once = iter(items), at_once

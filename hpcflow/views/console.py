@@ -6,7 +6,8 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import TextIO
 
 _CONTROLS = r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
@@ -31,6 +32,11 @@ def say(text: str) -> None:
     write(sys.stderr, text + "\n")
 
 
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")
+
+
 def show(text: str) -> None:
     """Print a line of results, on stdout."""
     write(sys.stdout, text + "\n")
@@ -47,6 +53,12 @@ def one_line(text: str) -> str:
 
 def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def first_few(names: Iterable[str], most: int) -> str:
+    """Like "a, b, ...". It reads at most one name more than it shows."""
+    few = list(islice(names, most + 1))
+    return ", ".join([*few[:most], "..."] if len(few) > most else few)
 
 
 def indented(text: str, margin: str) -> str:

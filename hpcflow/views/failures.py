@@ -12,7 +12,7 @@ from hpcflow.instance.layout import Layout
 from hpcflow.state.run_state import RunState
 from hpcflow.state.task_graph import FAILED
 from hpcflow.util.files import tail
-from hpcflow.views.console import as_text, one_line
+from hpcflow.views.console import as_text, first_few, one_line
 from hpcflow.views.loading import folder_of
 
 MOST_CAUSES = 5  # on a terminal
@@ -146,5 +146,4 @@ def _normalised(text: str, name: str, folder: str) -> str:
 
 
 def names_of(state: RunState, tasks: list[int], most: int) -> str:
-    more = ", ..." if len(tasks) > most else ""
-    return one_line(", ".join(map(state.graph.name_of, tasks[:most]))) + more
+    return one_line(first_few(map(state.graph.name_of, tasks), most))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from msgspec import DecodeError, Raw, Struct, field, json
 
@@ -64,12 +64,18 @@ def json_of(layout: Layout, value: Value) -> Raw:
     return value.json
 
 
+def shown_values(node: GraphNode) -> Iterator[tuple[str, Value]]:
+    """A group's outputs, by name. A program's outputs that have no JSON are left out."""
+    for name, value in node.values.items():
+        if name != END and type(value) is Value and not (node.group.spawns and value.json == NULL):
+            yield name, value
+
+
 def output_of(layout: Layout, node: GraphNode, large: bool) -> Raw | dict[str, Raw]:
     """A function's value or a step's outputs. Those in blobs are read only if `large` is set."""
     outputs = {
         name: value.json if not value.json_blob else json_of(layout, value) if large else NOT_READ
-        for name, value in node.values.items()
-        if name != END and type(value) is Value and not (node.group.spawns and value.json == NULL)
+        for name, value in shown_values(node)
     }
     return outputs.get(RETURN) or outputs or NULL
 

@@ -6,14 +6,13 @@ import msgspec
 
 from hpcflow.graph.front_end import Workflow
 from hpcflow.util.units import counted
-from hpcflow.views.console import as_text, say, show
+from hpcflow.views.console import as_text, first_few, show, warn
 
 MOST_PRODUCERS = 4
 
 
 def show_plan(workflow: Workflow, as_json: bool) -> None:
-    for warning in workflow.warnings:
-        say(f"warning: {warning}")
+    warn(*workflow.warnings)
     if as_json:
         show(msgspec.json.format(msgspec.json.encode(workflow.plan())).decode())
         return
@@ -23,8 +22,8 @@ def show_plan(workflow: Workflow, as_json: bool) -> None:
     width = min(40, max(map(len, names), default=0))
     lines = []
     for group in groups:
-        producers = list(dict.fromkeys(need.producer for need in group.needs if need.producer in names))
-        after = ", ".join(producers[:MOST_PRODUCERS]) + (", ..." if len(producers) > MOST_PRODUCERS else "")
+        producers = dict.fromkeys(need.producer for need in group.needs if need.producer in names)
+        after = first_few(producers, MOST_PRODUCERS)
         lines.append(
             f"{group.name:<{width}}  {f'x {group.count:,}':<12}{after and 'after ' + after}".rstrip()
         )

@@ -14,9 +14,9 @@ from hpcflow.instance.manifest import Manifest
 from hpcflow.instance.markers import Finished, Marker, Printed, Started
 from hpcflow.state.run_state import RunState
 from hpcflow.util.units import counted, format_time
-from hpcflow.views.console import Screen, as_text, indented, one_line, say, show, shown_path, write
+from hpcflow.views.console import Screen, as_text, indented, one_line, say, show, shown_path, warn, write
 from hpcflow.views.summary import Summariser, draw_summary, save_summary
-from hpcflow.views.wording import duration, jobs_in_words, tasks_in_words
+from hpcflow.views.wording import duration, jobs_in_words, run_errors, tasks_in_words
 
 DRAW_AFTER = 0.4  # a run that is over sooner is not worth drawing
 LOG_AFTER = 1.0
@@ -25,6 +25,8 @@ MOST_EVENTS = 200  # lines about single steps starting and ending
 _ENDINGS = {"ok": "done", "lost": "lost", "cancelled": "cancelled"}
 MOST_DRAWN_LINES = 20
 SAVE_EVERY = 2.0
+MOST_NAMES = 50  # of tasks whose failure the workflow allows
+MOST_ROOT_LINES = 20
 
 
 class ProgressDisplay:
@@ -152,19 +154,14 @@ class LiveDisplay:
         return max(0.2 if screen.is_terminal else 1, 20 * cost) if changed else max(1, 200 * cost)
 
 
-MOST_NAMES = 50  # of tasks whose failure the workflow allows
-MOST_ROOT_LINES = 20
-
-
 def show_ending(layout: Layout, state: RunState) -> int:
     """Print how a run ended, and return its exit code."""
     ended, stopping = state.ended, state.stopping
     assert ended
     if state.retry_states:
         _show_failures(layout, state)
-    for warning in ended.warnings:
-        say(f"warning: {warning}")
-    for why in filter(None, [stopping and stopping.why, ended.why]):
+    warn(*ended.warnings)
+    for why in run_errors(state):
         say(f"error: {why}")
     if stopping and stopping.token:
         _show_job_log(layout, stopping.token)

@@ -11,6 +11,7 @@ from hpcflow.graph.model import GROUP_SHIFT
 from hpcflow.state.run_state import RunState
 from hpcflow.state.task_graph import GraphNode, TaskGraph
 from hpcflow.util.errors import InputError, Problem, did_you_mean
+from hpcflow.views.console import first_few
 from hpcflow.views.wording import LABELS
 
 _split_at_numbers = re.compile(r"(\d+)").split
@@ -91,7 +92,7 @@ def find_task(graph: TaskGraph, typed: str) -> int:
     if len(found) == 1:
         return found[0]
     if found:
-        names = ", ".join(map(graph.name_of, found[:4])) + (", ..." if found[4:] else "")
+        names = first_few(map(graph.name_of, found), 4)
         raise InputError(Problem(f"{typed!r} stands for several tasks.", f"Name one of: {names}"))
     raise InputError(Problem(f"this run has no task {typed!r}.", suggestion(graph, name)))
 

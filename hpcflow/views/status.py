@@ -10,7 +10,6 @@ from hpcflow.instance.epochs import list_heads, live_head
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.manifest import read_manifest
 from hpcflow.state.task_graph import DONE, PUBLISHED, READY
-from hpcflow.util.processes import host_of, pid_of
 from hpcflow.util.units import format_time
 from hpcflow.views.console import Screen, one_line, shown_path, write
 from hpcflow.views.loading import LoadedRun
@@ -23,7 +22,7 @@ from hpcflow.views.summary import (
     summarise_with_causes,
     wrapped,
 )
-from hpcflow.views.wording import by_label
+from hpcflow.views.wording import by_label, process_note
 
 
 class RunStatus(NamedTuple):
@@ -100,8 +99,7 @@ def _left_now(row: SummaryRow, saved: RunSummary) -> float | None:
 
 
 def _alive(head: tuple[int, str] | None) -> str:
-    who = f" (process {pid_of(head[1])} on {host_of(head[1])})" if head and head[1] else ""
-    return f"The head is alive{who}." if head else ""
+    return f"The head is alive{process_note(head[1])}." if head else ""
 
 
 def _draw(screen: Screen, layout: Layout, status: RunStatus, height: int | None = None) -> list[str]:

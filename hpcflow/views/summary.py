@@ -29,6 +29,7 @@ from hpcflow.views.wording import (
     jobs_in_words,
     not_done,
     overall_state,
+    run_errors,
     tasks_in_words,
     why_waiting,
 )
@@ -95,11 +96,9 @@ class GroupSets:
             while parent and parent.hidden:
                 parent = parent.parent
             key = (parent, group.kind or self._own_name(node), group.origin, group.hidden)
-            group_set = by_key.get(key)
-            if group_set is None:
-                group_set = by_key[key] = _ancestor(parent, group.kind) or GroupSet(
-                    group.kind, parent, group.hidden
-                )
+            if key not in by_key:
+                by_key[key] = _ancestor(parent, group.kind) or GroupSet(group.kind, parent, group.hidden)
+            group_set = by_key[key]
             by_number.append(group_set)
             if not node.removed:
                 group_set.nodes.append(node)
@@ -210,15 +209,10 @@ class Summariser:
         counts = {group_set: group_set.counts() for group_set in self._group_sets.listed()}
         rows = []
         for group_set in most_relevant(list(counts), counts.__getitem__, most):
-            estimator = self._estimators.setdefault(
-                group_set, _TimeLeftEstimator(now, sum(counts[group_set][DONE:]))
-            )
-            why = one_line(self._why(group_set, counts[group_set]))
-            rows.append(
-                SummaryRow(
-                    one_line(group_set.title), counts[group_set], why, estimator.left(now, counts[group_set])
-                )
-            )
+            own = counts[group_set]
+            estimator = self._estimators.setdefault(group_set, _TimeLeftEstimator(now, sum(own[DONE:])))
+            why = one_line(self._why(group_set, own))
+            rows.append(SummaryRow(one_line(group_set.title), own, why, estimator.left(now, own)))
         return RunSummary(
             at=state.ended.at if state.ended else time.time(),
             began=state.began,
@@ -267,7 +261,7 @@ def summarise_with_causes(layout: Layout, state: RunState, most: int | None = MO
         summary.notes.append(f"{state.graph.name_of(cause.tasks[0])}{more} failed{allowed}: {cause.line}")
     if rest := sum(len(cause.tasks) for cause in causes[MOST_CAUSES:]):
         summary.notes.append(f"{counted(rest, 'other task')} failed in other ways.")
-    summary.notes += [why for end in (state.stopping, state.ended) if end and (why := end.why)]
+    summary.notes += run_errors(state)
     return summary
 
 

@@ -13,7 +13,7 @@ from hpcflow.graph.context import STDERR, STDOUT
 from hpcflow.graph.front_end import BRANCH, RETURN
 from hpcflow.graph.model import NULL, REPLICA_MASK
 from hpcflow.graph.resources import Resources, Software
-from hpcflow.graph.values import END, Value
+from hpcflow.graph.values import Value
 from hpcflow.state.task_graph import DONE, FAILED, NO_PARENT
 from hpcflow.util.errors import InputError, Problem
 from hpcflow.util.units import counted, format_size, format_time
@@ -21,6 +21,7 @@ from hpcflow.views.console import (
     Screen,
     as_text,
     draw_table,
+    first_few,
     indented,
     one_line,
     say,
@@ -31,7 +32,7 @@ from hpcflow.views.console import (
 from hpcflow.views.failures import last_lines
 from hpcflow.views.history import AttemptRecord, RunHistory
 from hpcflow.views.listing import task_rows
-from hpcflow.views.loading import LoadedRun, decision_of, folder_of, json_of, json_text
+from hpcflow.views.loading import LoadedRun, decision_of, folder_of, json_of, json_text, shown_values
 from hpcflow.views.wording import LABELS, clock_time, count_states, duration, tasks_in_words, why_waiting
 
 MOST_PRODUCERS = 20
@@ -43,7 +44,7 @@ READ_SIZE = 1 << 20
 def show_task(run: LoadedRun, task: int) -> None:
     screen, history = Screen(sys.stdout), RunHistory(run, only=task)
     (row,) = task_rows(run, history, [task])
-    basics, retry = row.basics, run.state.retry_states.get(task)
+    basics = row.basics
     why = why_waiting(run.state, task, lambda node: node.group.name) or basics.reason
     title = f"{screen.paint(one_line(basics.name), 'bold')}: {screen.paint(basics.state, basics.state)}"
     lines = [title + (f", {one_line(why)}" if why else "")]
@@ -58,17 +59,23 @@ def show_task(run: LoadedRun, task: int) -> None:
     if (unrecorded := basics.attempts - len(attempts or ())) > 0:
         lines.append(f"{counted(unrecorded, 'attempt')} lost with a job left no record.")
     folder, not_done = folder_of(run.layout, run.state, task), basics.state != "done"
+    stdout = last_lines(f"{folder}/{STDOUT}", 5) if basics.attempts else ""
+    stderr = last_lines(f"{folder}/{STDERR}", 20) if basics.attempts and not_done else ""
+    error = _error_of(run, task).strip() if not_done else ""
     for label, text in (
-        ("The end of its stdout", last_lines(f"{folder}/{STDOUT}", 5) if basics.attempts else ""),
-        (
-            "The end of its stderr",
-            last_lines(f"{folder}/{STDERR}", 20) if basics.attempts and not_done else "",
-        ),
-        ("Error", retry.outcome.error.strip() if retry and retry.outcome and not_done else ""),
+        ("The end of its stdout", stdout),
+        ("The end of its stderr", stderr),
+        ("Error", error),
     ):
         if text:
             lines += ["", screen.paint(f"{label}:", "bold"), indented(as_text(text), "  ")]
     show("\n".join(lines))
+
+
+def _error_of(run: LoadedRun, task: int) -> str:
+    """The error of a task's last unsuccessful attempt, such as a traceback."""
+    retry = run.state.retry_states.get(task)
+    return retry.outcome.error if retry and retry.outcome else ""
 
 
 def _fields(run: LoadedRun, task: int) -> Iterator[tuple[str, str]]:
@@ -79,11 +86,8 @@ def _fields(run: LoadedRun, task: int) -> Iterator[tuple[str, str]]:
     yield "inputs", "\n".join(f"{name} = {text}" for name, text in parameters.items())
     outputs = {
         name: json_text(held) if (held := json_of(run.layout, value)) != NULL else _without_json(value)
-        for name, value in node.values.items()
-        if isinstance(value, Value)
-        and name != END
-        and not (branch and name == BRANCH)
-        and not (node.group.spawns and value.json == NULL)
+        for name, value in shown_values(node)
+        if not (branch and name == BRANCH)
     }
     yield "output", outputs.get(RETURN) or "\n".join(f"{name} = {text}" for name, text in outputs.items())
     yield "branch", branch
@@ -102,7 +106,7 @@ def _fields(run: LoadedRun, task: int) -> Iterator[tuple[str, str]]:
 def _without_json(value: Value) -> str:
     """What to show for an output that has no JSON."""
     if value.needs:
-        return f"from {', '.join(map('.'.join, value.needs[:3]))}" + (", ..." if value.needs[3:] else "")
+        return f"from {first_few(map('.'.join, value.needs), 3)}"
     return "(None, or nothing that JSON can hold)"
 
 
@@ -212,16 +216,9 @@ def show_logs(run: LoadedRun, task: int, files: Sequence[str], attempt: int | No
                 run = LoadedRun(run.layout)
                 look_at = now + max(1, 10 * (time.monotonic() - now))
             printer.print_new_output()
-        state, retry = run.graph.state_of(task), run.state.retry_states.get(task)
-        if (
-            attempt is None
-            and STDERR in files
-            and state == FAILED
-            and retry
-            and retry.outcome
-            and retry.outcome.error
-        ):
-            printer.print("error", retry.outcome.error.rstrip() + "\n")
+        state, error = run.graph.state_of(task), _error_of(run, task)
+        if attempt is None and STDERR in files and state == FAILED and error:
+            printer.print("error", error.rstrip() + "\n")
         if not printer.last:
             say(f"{one_line(run.graph.name_of(task))} ({LABELS[state]}) has printed nothing.")
 

@@ -10,15 +10,11 @@ from hpcflow.graph.model import REPLICA_MASK, TaskState
 from hpcflow.graph.values import Key, walk_promises
 from hpcflow.site.placement import place
 from hpcflow.state.run_state import JobState, RunState
-from hpcflow.state.task_graph import (
-    DONE,
-    PUBLISHED,
-    READY,
-    WAITING,
-    GraphNode,
-)
+from hpcflow.state.task_graph import DONE, PUBLISHED, READY, WAITING, GraphNode
 from hpcflow.util.errors import InputError
+from hpcflow.util.processes import host_of, pid_of
 from hpcflow.util.units import counted, format_time
+from hpcflow.views.console import first_few
 
 LABELS = [state.label for state in TaskState]  # by state; READY and PUBLISHED are both "queued"
 MOST_PRODUCERS = 3
@@ -92,6 +88,16 @@ def clock_time(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
+def process_note(process: str) -> str:
+    """Like " (process 123 on login1)", or "" if the process is not known."""
+    return f" (process {pid_of(process)} on {host_of(process)})" if process else ""
+
+
+def run_errors(state: RunState) -> list[str]:
+    """Why the run was stopped or has failed, apart from the failures of its tasks."""
+    return [end.why for end in (state.stopping, state.ended) if end and end.why]
+
+
 def why_waiting(state: RunState, task: int, name_of: Callable[[GraphNode], str]) -> str:
     """What holds up a task, or "" if nothing does. `name_of` gives the name to show for a producer."""
     graph = state.graph
@@ -119,8 +125,7 @@ def _waits_for(state: RunState, keys: Iterable[Key], name_of: Callable[[GraphNod
             names[name_of(graph.named(producer))] = None
             if len(names) > MOST_PRODUCERS:
                 break
-    more = ", ..." if len(names) > MOST_PRODUCERS else ""
-    return f"waits for {', '.join(list(names)[:MOST_PRODUCERS])}{more}" if names else ""
+    return f"waits for {first_few(names, MOST_PRODUCERS)}" if names else ""
 
 
 def _why_queued(state: RunState, task: int) -> str:

@@ -85,10 +85,11 @@ def diagram_of_run(run: LoadedRun) -> Diagram:
 def _parent_child_diagram(graph: TaskGraph) -> Diagram:
     """The diagram for a front end that draws none itself: each parent shares a box with its children."""
     nodes = [node for node in graph.nodes if not (node.removed or node.group.hidden)]
-    figure_nodes = [[node] for node in nodes] if len(nodes) <= MOST_SEPARATE_GROUPS else None
-    group_sets = [] if figure_nodes else GroupSets(graph).listed()
-    figure_nodes = figure_nodes or [group_set.nodes for group_set in group_sets]
-    names = [group_set.title for group_set in group_sets] or [node.group.name for node in nodes]
+    if len(nodes) <= MOST_SEPARATE_GROUPS:
+        figure_nodes, names = [[node] for node in nodes], [node.group.name for node in nodes]
+    else:
+        group_sets = GroupSets(graph).listed()
+        figure_nodes, names = [each.nodes for each in group_sets], [each.title for each in group_sets]
     figure_of = {node.number: at for at, members in enumerate(figure_nodes) for node in members}
     parents = [figure_of.get(_listed_parent(graph, members[0])) for members in figure_nodes]
     diagram, spots, with_children = Diagram(), dict[int, Spot](), set(parents)
@@ -162,9 +163,7 @@ def to_dot(diagram: Diagram) -> str:
                 style.append(f"{key}={subgraphs[spot.boxes[: box + 1]].name}")
         return f"  {ids[tail[0]]} -> {ids[head[0]]} [{' '.join(style)}]"
 
-    quick = " splines=line nslimit=1 nslimit1=1 mclimit=0.1" * (
-        len(ids) + len(diagram.arrows) > QUICK_LAYOUT_ABOVE
-    )
+    quick = " splines=line nslimit=1 nslimit1=1 mclimit=0.1" if size_of(diagram) > QUICK_LAYOUT_ABOVE else ""
     font = 'fontname="Helvetica"'
     lines = [
         "digraph workflow {",
@@ -227,11 +226,8 @@ def _node_attributes(spot: Spot, figure: Figure) -> str:
         )
     elif figure.groups and total != 1:
         lines.append(f"\N{MULTIPLICATION SIGN} {total:,}")
-    rows = [
-        f"<b>{_label_text(spot.label)}</b>"
-        if figure.kind in ("task", "condition")
-        else _label_text(spot.label)
-    ]
+    title = _label_text(spot.label)
+    rows = [f"<b>{title}</b>" if figure.kind in ("task", "condition") else title]
     rows += (f'<font point-size="10" color="{FAINT}">{_label_text(line)}</font>' for line in lines if line)
     cells = "".join(f"<tr><td>{row}</td></tr>" for row in rows)
     label = f'<<table border="0" cellspacing="0" cellpadding="1">{cells}</table>>'

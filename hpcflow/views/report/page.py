@@ -16,7 +16,7 @@ from hpcflow.views.report.markup import Markup, joined, note, page, table, tag
 from hpcflow.views.report.timeline import Timeline
 from hpcflow.views.report.usage import GroupUsage, RunnerSpan, runner_spans, usage_of
 from hpcflow.views.summary import GroupSets, most_relevant
-from hpcflow.views.wording import by_label, clock_time, duration, tasks_in_words
+from hpcflow.views.wording import by_label, clock_time, duration, run_errors, tasks_in_words
 
 MOST_GROUPS = 300
 MOST_CAUSES = 50
@@ -88,7 +88,7 @@ def _hours(seconds: float) -> str:
 
 def _results(run: LoadedRun) -> Markup:
     state = run.state
-    reasons = [_block(end.why, "error") for end in (state.stopping, state.ended) if end and end.why]
+    reasons = [_block(why, "error") for why in run_errors(state)]
     results = state.ended.results.strip("-\n") if state.ended else ""
     return joined([*reasons, _block(results, "results")])
 

@@ -100,7 +100,6 @@ class GroupUsage(NamedTuple):
     memory: int  # the highest peak
     median: float  # seconds
     longest: float
-    cores: float  # the most that a task kept busy on average
     next_memory: int
     next_seconds: int
     next_cpus: int
@@ -111,7 +110,8 @@ def usage_of(run: LoadedRun, history: RunHistory, group_set: GroupSet) -> GroupU
     state = run.state
     seconds: list[float] = []
     memory = exceeded_memory = 0
-    cores = exceeded_seconds = 0.0
+    exceeded_seconds = 0.0
+    cores = 0.0  # the most that a task kept busy on average
     waits = False  # a task waited for others, so its time says nothing of the next run's
     for node in group_set.nodes:
         for task in run.graph.tasks_of(node):
@@ -143,7 +143,6 @@ def usage_of(run: LoadedRun, history: RunHistory, group_set: GroupSet) -> GroupU
         memory,
         seconds[len(seconds) // 2] if seconds else 0,
         longest,
-        cores,
         round_memory(max(memory * MEMORY_MARGIN, exceeded_memory * AFTER_RUNNING_OUT)),
         0 if waits else round_time(max(longest * TIME_MARGIN, exceeded_seconds * AFTER_RUNNING_OUT)),
         math.ceil(cores) if cores and math.ceil(cores) <= asked.cpus / 2 else 0,
