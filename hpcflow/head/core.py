@@ -14,7 +14,7 @@ from hpcflow.head.promises import Promises
 from hpcflow.head.ready_queues import ReadyQueues
 from hpcflow.head.shutdown import Shutdown
 from hpcflow.instance import markers
-from hpcflow.instance.journal import MarkersRead, Record, Withdrawn
+from hpcflow.instance.journal import MarkersRead, Record, RunnerLost, Withdrawn
 from hpcflow.instance.messages import HEAD_CLAIMANT, Adopted, Kill
 from hpcflow.state.task_graph import READY
 from hpcflow.util.units import NEVER
@@ -48,16 +48,16 @@ class HeadCore:
         return not (self._shutdown or self._detector.has_suspects) and self.queues.next_retry_at == NEVER
 
     def markers_read(self, read: MarkersRead) -> None:
-        ctx, state, runner, lines = self.ctx, self.state, read.runner, read.markers
+        ctx, state, runner = self.ctx, self.state, read.runner
         self._detector.heard_from(runner)
+        lines = self._worth_recording(runner, read.markers)
         self._note_durations(lines)
-        # A parcel that the journal does not know came from a head that had been replaced. This must be
-        # seen before the markers are applied, which forgets parcels as they end.
-        stray = any(type(m) is markers.Claimed and m.parcel not in state.parcels for m in lines)
-        # What tasks print is in their own files already.
-        ctx.record(MarkersRead(runner, read.offset, [m for m in lines if type(m) is not markers.Printed]))
-        if stray:
-            ctx.stop_runner(runner)
+        ctx.record(MarkersRead(runner, read.offset, lines))
+        if runner in state.runners and state.runners[runner].has_stray:
+            if type(read.markers[-1]) is markers.Leaving:
+                ctx.record(RunnerLost(runner))
+            else:
+                ctx.stop_runner(runner)
         for marker in lines:
             if type(marker) is markers.Claimed:
                 self._parcel_claimed(marker.parcel, runner)
@@ -69,7 +69,7 @@ class HeadCore:
                 self._detector.runner_started(runner)
                 if not marker.token.startswith(f"{ctx.prefix}{ctx.epoch}-"):
                     self._adopt(runner)
-        if any(type(marker) is not markers.Alive for marker in lines):
+        if any(type(marker) is not markers.Alive for marker in read.markers):
             self._autoscaler.request_review()
 
     def submitted(self, token: str, answer: list[str] | Refused) -> None:
@@ -128,13 +128,29 @@ class HeadCore:
         if self.ctx.has_old_format(self.state.runners[runner]):
             self.ctx.ask_to_leave(runner)
 
-    def _note_durations(self, lines: list[markers.Marker]) -> None:
-        """Learn how long tasks take. Those of a replaced head's parcels may not even be in this graph."""
-        held = self.state.parcel_of
+    def _worth_recording(self, runner: str, lines: list[markers.Marker]) -> list[markers.Marker]:
+        """Leave out what tasks print, which is in their files already, and what cannot be trusted.
+
+        After a stray claim, a marker could be about either head's attempt of a task, and the other head
+        may even number tasks differently. So only that runner's claims count from then on.
+        """
+        state = self.state
+        kept: list[markers.Marker] = []
+        has_stray = runner in state.runners and state.runners[runner].has_stray
         for marker in lines:
-            if type(marker) is markers.Finished and marker.outcome.reason == "ok" and marker.task in held:
+            if type(marker) is markers.Claimed:
+                has_stray |= marker.parcel not in state.parcels
+            elif has_stray or type(marker) is markers.Printed:
+                continue
+            kept.append(marker)
+        return kept
+
+    def _note_durations(self, lines: list[markers.Marker]) -> None:
+        """Learn how long tasks take. One that was returned shows the least for the task ahead of it."""
+        for marker in lines:
+            if type(marker) is markers.Finished and marker.outcome.reason == "ok":
                 self.queues.estimate_for(marker.task).add(marker.seconds)
-            elif type(marker) is markers.Returned and marker.behind and marker.tasks[0] in held:
+            elif type(marker) is markers.Returned and marker.behind:
                 self.queues.estimate_for(marker.tasks[0]).add(marker.behind)
 
     def _parcel_claimed(self, name: str, runner: str) -> None:

@@ -174,7 +174,9 @@ def _on_runner_marker(state: RunState, name: str, marker: markers.Marker) -> Non
             job.id, job.state, job.reason = job.id or marker.job, "running", ""
             if state.arrays[marker.token].runners == 1:  # it may have been requeued
                 job.departed = 0
-    elif isinstance(marker, markers.Claimed) and marker.parcel in state.parcels:
+    elif isinstance(marker, markers.Claimed) and marker.parcel not in state.parcels:
+        state.runners[name].has_stray = True
+    elif isinstance(marker, markers.Claimed):
         state.parcels[marker.parcel].runner = name
         state.runners[name].parcels.add(marker.parcel)
         if state.no_claim_yet and (array := state.arrays.get(state.runners[name].hello.token)):

@@ -36,6 +36,7 @@ class RunnerState(Struct, omit_defaults=True):
     hello: markers.Hello
     offset: int = 0  # how much of its log has been read
     parcels: set[str] = field(default_factory=set)
+    has_stray: bool = False  # it has claimed a parcel that a head published after it had been replaced
 
 
 class ParcelState(Struct, omit_defaults=True, gc=False):

@@ -62,6 +62,16 @@ def test_a_runner_that_claimed_a_replaced_heads_parcel_is_stopped(head):
     assert head.state.graph.open == 1
 
 
+def test_nothing_that_a_runner_says_of_tasks_counts_after_a_stray_claim(head):
+    """It may hold two attempts with one id, and the stray one may even be of another task."""
+    [parcel] = head.state.parcels
+    claims = [markers.Claimed("pool-1-1-0-1-0-0-0"), markers.Claimed(parcel)]
+    head.markers_read(journal.MarkersRead(RUNNER, 0, [HELLO, *claims]))
+    head.markers_read(journal.MarkersRead(RUNNER, 0, [markers.Finished(0, 0, 1), markers.Leaving("told", 0)]))
+    assert head.state.graph.state_of(0) == READY
+    assert head.state.retry_states[0].dirty
+
+
 @pytest.mark.parametrize("markers_were_seen", [True, False])
 def test_a_task_is_given_away_only_after_a_stop_and_the_last_lease(head, markers_were_seen):
     [parcel] = head.state.parcels
