@@ -1,0 +1,2 @@
+qc: {min_size: 3, names: [a, b]}
+reference: none
