@@ -81,6 +81,8 @@ class Worker:
     def perform(self, group, spec, outputs):
         world, workflow, name = self.world, self.world.workflow, self.running
         yield 20 if name in workflow.unwanted else world.rng.choice([0.001, 0.001, 0.5, 6])
+        if self.runner.hangs_before_stop and not self.cut_short:
+            yield world.rng.uniform(0, 40)  # so that the next task's turn may come after the lease
         if self.cut_short:
             outcome, self.cut_short = self.cut_short, None
             return outcome

@@ -202,7 +202,8 @@ class World:
             runner.hangs_before_stop = kind == "hung"
             if kind == "deaf":
                 runner.deaf = runner.doubtful = True
-                self.later(120, runner.kill)
+                # Not for ever: if it takes the parcels of three arrays in a row, the head rightly gives up.
+                self.later(70, runner.kill)
 
     # The rules
 
@@ -242,7 +243,9 @@ class World:
         self.head.write([ended])
         self.head.exit()
         assert replay(RunState(), self.journal).graph == state.graph, "the journal alone tells another story"
-        while any(job.listed for job in self.jobs) or any(r.alive for r in self.runners.values()):
+        while (
+            self.heads or any(job.listed for job in self.jobs) or any(r.alive for r in self.runners.values())
+        ):
             self.step()  # all others leave by themselves
         return state
 
