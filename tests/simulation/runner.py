@@ -202,6 +202,7 @@ class Runner:
                     runner.claimed(name, data)
             case core.StartParcel(run, order):
                 self.workers[run] = Worker(self, run, order)
+                world.parcel_started(self, run.parcel)
             case parcel_run.Revoke(run, count):
                 self.workers[run].tokens -= (count := min(count, self.workers[run].tokens))
                 run.revoked(count, world.now)

@@ -88,7 +88,7 @@ class World:
         self.finished = set()  # tasks whose success a runner in good standing has written
         self.lost = set()  # runners
         self.stray_parcels = set()  # that a head published after it had been replaced
-        self.next_claim_kills = False
+        self.next_claim_kills = self.next_chain_hangs = False
 
     def clock(self):
         return self.now
@@ -176,6 +176,12 @@ class World:
         self.faults["kill on claim"] += dies
         return dies
 
+    def parcel_started(self, runner, parcel):
+        """Only a chain stays in its parcel for long, and so needs the lease to stop it."""
+        if self.next_chain_hangs and not runner.local and any(spec.chained for spec in parcel.items):
+            self.next_chain_hangs = False
+            runner.job.disowned = runner.hangs_before_stop = True
+
     def strike(self):
         rng, runners = self.rng, [r for r in self.runners.values() if r.alive and r.job.listed]
         if not runners or self.head.core.ctx.run_is_over:
@@ -229,6 +235,7 @@ class World:
         """One `submit` or `resume`, and whatever heads it takes to finish that."""
         for _ in range(self.rng.randint(0, FAULTS)):
             self.later(self.rng.uniform(0, 60), self.strike)
+        self.next_chain_hangs = self.rng.random() < 0.2
         self.fresh = self.workflow.fresh_results()
         Head(self, records)
         while not (self.head.alive and self.head.core.is_finished):
