@@ -9,17 +9,41 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
 
-from hpcflow.shell.lexer import HereDocument, ShellScript
+from hpcflow.shell.lexer import HOLE, SUBSTITUTIONS, Hole, ShellScript, Word, command_name
 
 _FIELD = r"\{(?P<field>[A-Za-z_]\w*(?:\.\w+|\[[^\]{}]+\])*)(?::(?P<spec>[^{}]*))?\}"
-_STAND_IN = "\N{OBJECT REPLACEMENT CHARACTER}"
-_NO_QUOTING = {"`", "((", "$((", "${"}
-_MAYBE_OPEN_SUBSTITUTION = re.compile(r"(?<!\\)(?:\$\((?![^()]*\))|\$\{(?![^{}]*\})|`)")
+_NO_QUOTING = {"`", "((", "$((", "$[", "${"}
+_COMPARISONS = {"-eq", "-ne", "-lt", "-le", "-gt", "-ge", HOLE}  # a field could be any of them
+_SUBSTITUTION = re.compile(r"[$`]|[<>](\(|$)")
+_SUBSTITUTION_OR_QUOTE = re.compile(r"""[$`<>'"\\]""")
+# What a $ or a backslash in a here-document acts on. Where nothing follows it, another value may.
+_ACTS_ON = {"$": re.compile(r"[\w{(\[$#?*@!-]|\Z", re.A), "\\": re.compile(r"[$`\\\n]|\Z")}
 _UNQUOTABLE = (
     "it needs quoting, which is not possible in that place. "
     'Assign it first, as in x={name}, and use "$x" there'
 )
+_EXPANDED_TWICE = (
+    "bash would expand it a second time in that place. Check a number first, or write &> in place of >&"
+)
+
+
+class FieldValue(NamedTuple):
+    """What a field of a template stands for."""
+
+    name: str
+    words: Sequence[str]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it needs no quoting anywhere."""
+        return all(shlex.quote(word) == word for word in self.words)
+
+
+class UnsafeValue(Exception):
+    """No quoting can keep a field's value from being run. Carries the field's name, and the reason."""
 
 
 def split_fields(template: str, is_known: Callable[[str], bool]) -> Iterator[tuple[str, str, str]]:
@@ -41,74 +65,115 @@ def split_fields(template: str, is_known: Callable[[str], bool]) -> Iterator[tup
     yield text + template[at:], "", ""
 
 
-class QuotedScript:
-    """A bash script, built from alternating shell text and values."""
+def fill_fields(parts: Sequence[str | FieldValue]) -> str:
+    """A bash script, from its shell text and the values in between. Raises UnsafeValue."""
+    texts, values = [""], []  # each value is between two texts
+    for part in parts:
+        if isinstance(part, str):
+            texts[-1] += part
+        elif part.words:
+            values.append(part)
+            texts.append("")
+    written = [" ".join(value.words) for value in values]
+    to_quote = [number for number, value in enumerate(values) if not value.is_plain]
+    if to_quote or any("<<" in text for text in texts):
+        template = _lexed(HOLE.join([text.replace(HOLE, "") for text in texts]))
+        for number in to_quote:
+            hole, before, after = template.script.holes[number], texts[number], texts[number + 1]
+            written[number] = template.quoted(hole, values[number], before, after)
+            if hole.quoting == "document":
+                texts[number] = _escape_last_symbol(before, written[number] + after)
+        template.check_documents(values, written)
+    return "".join([text + value for text, value in zip(texts, [*written, ""], strict=True)])
 
-    def __init__(self) -> None:
-        self.text = ""
-        # The text with a stand-in for each value. It is alike for all tasks of a step, so it is lexed once.
-        self._syntax = ""
 
-    def add_syntax(self, text: str) -> None:
-        self.text += text
-        self._syntax += text
+class _LexedTemplate:
+    """A template with a hole for each value."""
 
-    def add_words(self, words: Sequence[str]) -> None:
-        """Add a value. Raises ValueError where no quoting can keep its words from being run."""
-        written = self._quoted(words)
-        self.text += written
-        # Later syntax depends only on whether there was a value, and on whether it started a new line.
-        visible = written.rstrip("\n\t")
-        self._syntax += (_STAND_IN if visible else "") + written[len(visible) :]
+    def __init__(self, text: str) -> None:
+        self.script = ShellScript(text, bash=True)
+        self._first_in_doubt = text.count(HOLE, 0, self.script.sure_until)
+        self._expanded_twice = dict(_holes_expanded_twice(self.script))
 
-    def _quoted(self, words: Sequence[str]) -> str:
-        joined = " ".join(words)
+    def quoted(self, hole: Hole, value: FieldValue, before: str, after: str) -> str:
+        """The shell text for a value that is not plain. `before` and `after` are the texts around it."""
+        joined, inside = " ".join(value.words), hole.inside
+        innermost = inside[-1] if inside else ""
         if "\0" in joined:
-            raise ValueError("it holds a NUL character")
-        is_plain = all(shlex.quote(word) == word for word in words)
-        if is_plain and "<<" not in self._syntax:
-            return joined
-        openers, document, in_doubt = _open_at_end(self._syntax)
-        inside = openers[-1] if openers else ""
-        if document:
-            if document.delimiter in (self.text.rpartition("\n")[2] + joined).replace("\t", "").split("\n"):
-                raise ValueError(f"it would end the here-document at {document.delimiter}")
-            if not document.expands or is_plain:
-                return joined
-            if _MAYBE_OPEN_SUBSTITUTION.search(document.body):
-                raise ValueError(_UNQUOTABLE)
-            return re.sub(r"[\\$`]", r"\\\g<0>", joined)
-        if is_plain or (inside == "#" and not in_doubt):
+            raise UnsafeValue(value.name, "it holds a NUL character")
+        if hole.number >= self._first_in_doubt or "`" in inside or "<<" in inside[:-1]:
+            raise UnsafeValue(value.name, _UNQUOTABLE)
+        if innermost == "<<":
+            if _is_misread_by_bash_4(hole, before, joined, after):
+                raise UnsafeValue(value.name, _UNQUOTABLE)
+            return re.sub(r"[\\$`]", r"\\\g<0>", joined) if hole.quoting == "document" else joined
+        if innermost == "#":
             return joined.replace("\n", " ")
-        if in_doubt or not _NO_QUOTING.isdisjoint(openers) or self.text.endswith(("\\", "$")):
-            raise ValueError(_UNQUOTABLE)
-        if inside in ("'", "$'", '"'):
-            return inside[-1] + shlex.quote(joined) + inside
-        return shlex.join(words)
+        if not _NO_QUOTING.isdisjoint(inside) or before.endswith(("\\", "$")):
+            raise UnsafeValue(value.name, _UNQUOTABLE)
+        if (special := self._expanded_twice.get(hole.number)) and special.search(joined):
+            raise UnsafeValue(value.name, _EXPANDED_TWICE)
+        if innermost in ("'", "$'", '"'):
+            return innermost[-1] + shlex.quote(joined) + innermost
+        return shlex.join(value.words)
+
+    def check_documents(self, values: Sequence[FieldValue], written: Sequence[str]) -> None:
+        """Refuse the first value that, with the text around it, makes the last line of a here-document."""
+        for construct in self.script.constructs:
+            document, pieces = construct.document, self.script.pieces[construct.start : construct.end]
+            body = [piece if isinstance(piece, str) else HOLE for piece in pieces]
+            if not document or document.is_ended_by("".join(body).removesuffix("\n")):
+                continue  # if the template ends it, the lexer is in doubt, and the values are plain
+            for index, piece in enumerate(pieces):
+                if isinstance(piece, Hole):
+                    body[index] = written[piece.number]
+                    if document.is_ended_by("".join(body).removesuffix("\n")):
+                        why = f"it would end the here-document at {document.delimiter}"
+                        raise UnsafeValue(values[piece.number].name, why)
 
 
-@lru_cache(maxsize=256)
-def _open_at_end(text: str) -> tuple[list[str], HereDocument | None, bool]:
-    """The constructs that `text` stops in: their openers, the here-document if any, and whether in doubt.
+_lexed = lru_cache(maxsize=256)(_LexedTemplate)  # the tasks of a step share one
 
-    The openers are outermost first, and stop at a backtick or a here-document, whose rules hold throughout.
+
+def _is_misread_by_bash_4(hole: Hole, before: str, text: str, after: str) -> bool:
+    """Whether bash 4, as in RHEL 8, would lose the backslashes that protect a value in a here-document.
+
+    It takes the byte 1 for an escape of its own. In a substitution it joins lines after any backslash.
     """
-    script = ShellScript(text, bash=True)
-    openers, document = [], None
-    for construct in reversed(script.unclosed):
-        openers.append(construct.opener)
-        document = construct.document
-        if construct.opener in ("`", "<<"):
-            break
-    return openers, document, _has_quoted_case(script)
+    joins_lines = before.endswith("\\\\\n") or "\\\n" in before[-1:] + text + (after[:1] or "\n")
+    return ("\1" in text and hole.quoting == "document") or (
+        joins_lines and not SUBSTITUTIONS.isdisjoint(hole.inside)
+    )
 
 
-def _has_quoted_case(script: ShellScript) -> bool:
-    """Whether there is a "$(case ...)". The lexer takes the ) of a pattern for the substitution's end."""
-    for start in (word.start + 1 for command in script.commands for word in command):
-        first, *rest = script.pieces[start : start + 2]
-        if first == "case" and rest and str(rest[0]).isspace():
-            around = {each.opener for each in script.constructs if each.start <= start < each.end}
-            if '"' in around and around.isdisjoint(("`", "<<")):
-                return True
-    return False
+def _escape_last_symbol(text: str, following: str) -> str:
+    """A here-document's `text`, with a last $ or backslash escaped if it would act on `following`."""
+    symbols = re.findall(r"\\.|\$\$|.", text[len(text.rstrip("\\$")) :])
+    acts_on = _ACTS_ON.get(symbols[-1]) if symbols else None
+    return f"{text[:-1]}\\{text[-1]}" if acts_on and acts_on.match(following) else text
+
+
+def _holes_expanded_twice(script: ShellScript) -> Iterator[tuple[int, re.Pattern[str]]]:
+    """The holes whose text bash expands again once the quotes are gone, each with what would then act."""
+
+    def holes_in(word: Word) -> list[int]:
+        return [part.number for part in word.parts if isinstance(part, Hole)]
+
+    yield from ((hole.number, _SUBSTITUTION) for hole in script.holes if "[" in hole.inside)
+    in_test: dict[int, bool] = {}  # by depth: whether a [[ is open. It spans commands, as in [[ a && b ]]
+    for command in script.commands:
+        name, texts = command_name(command), ["", *(word.text for word in command), ""]
+        for word, before, text, after in zip(command, texts, texts[1:], texts[2:], strict=False):
+            if (text == "[[" and word is name) or text == "]]":
+                in_test[word.depth] = text == "[["
+            is_operand = before == "-v" or before in _COMPARISONS or after in _COMPARISONS
+            if (is_operand and in_test.get(word.depth)) or (name and name.text == "let"):
+                yield from ((number, _SUBSTITUTION) for number in holes_in(word))
+            elif HOLE in text and _follows_redirection_of_both(script, word):
+                yield from ((number, _SUBSTITUTION_OR_QUOTE) for number in holes_in(word))
+
+
+def _follows_redirection_of_both(script: ShellScript, word: Word) -> bool:
+    """Whether a word is the file of >&."""
+    earlier = (piece for piece in reversed(script.pieces[: word.start]) if str(piece).strip(" \t\\\n"))
+    return list(islice(earlier, 2)) == ["&", ">"]

@@ -11,7 +11,7 @@ from string import Formatter
 from typing import Any, ClassVar
 
 from hpcflow.shell.launcher import KEEP_LAUNCHER, LAUNCHER, LAUNCHER_WORDS, run_script, with_launcher
-from hpcflow.shell.template import QuotedScript, split_fields
+from hpcflow.shell.template import FieldValue, UnsafeValue, fill_fields, split_fields
 from hpcflow.steps.execution import EndAttempt, current
 from hpcflow.steps.fields import Output, fields_of
 from hpcflow.steps.parsing import parse
@@ -106,26 +106,24 @@ class Command(Step):
 
     def _shell_line(self, paths: Mapping[str, str]) -> str:
         """The command, with its fields filled in and quoted."""
-        line, template, resources = (
-            QuotedScript(),
-            textwrap.dedent(self.command).strip(),
-            current().ctx.resources,
-        )
+        template, resources = textwrap.dedent(self.command).strip(), current().ctx.resources
+        parts: list[str | FieldValue] = []
         if resources.ranks > 1:
-            line.add_syntax(KEEP_LAUNCHER)
+            parts.append(KEEP_LAUNCHER)
             template = with_launcher(template, type(self).__name__, resources.image)
-        for text, field, spec in split_fields(template, self._knows):
-            line.add_syntax(text)
-            if field == LAUNCHER and not hasattr(type(self), LAUNCHER):
-                line.add_syntax(LAUNCHER_WORDS if resources.ranks > 1 else "")
-                continue
-            try:
-                line.add_words(_words(self._value(field, paths), spec) if field else [])
-            except ValueError as error:
-                raise HpcflowError(
-                    f"{{{field}}} cannot be put in the command of {self.full_name_}: {error}."
-                ) from None
-        return line.text
+        try:
+            for text, field, spec in split_fields(template, self._knows):
+                parts.append(text)
+                if field == LAUNCHER and not hasattr(type(self), LAUNCHER):
+                    parts.append(LAUNCHER_WORDS if resources.ranks > 1 else "")
+                elif field:
+                    parts.append(FieldValue(field, _words(self._value(field, paths), spec)))
+            return fill_fields(parts)
+        except ValueError as error:  # its format does not suit it
+            why = str(error)
+        except UnsafeValue as error:
+            field, why = error.args
+        raise HpcflowError(f"{{{field}}} cannot be put in the command of {self.full_name_}: {why}.")
 
 
 def assign_from_files(step: Step, paths: Mapping[str, str]) -> None:

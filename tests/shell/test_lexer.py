@@ -35,13 +35,13 @@ def test_the_quoting_of_holes(text, quoting):
         ("a $'\\'", [], ["$'"]),
         ('a "${b:-', ['"'], ["${", '"']),
         ("a `# b` ", ["#", "`"], []),
-        ("[[ a =~ (#", ["#"], []),
+        ("[[ a =~ (#", ["#"], ["("]),
         ("a <<A\n$(b '\nA\n", [], []),
     ],
 )
 def test_what_is_open_where_a_script_stops(text, in_sh, in_bash):
-    assert [each.opener for each in ShellScript(text).unclosed] == in_sh
-    assert [each.opener for each in ShellScript(text, bash=True).unclosed] == in_bash
+    assert list(ShellScript(text + HOLE).holes[0].inside[::-1]) == in_sh
+    assert list(ShellScript(text + HOLE, bash=True).holes[0].inside[::-1]) == in_bash
 
 
 @given(st.lists(st.sampled_from([*TOKENS, "<<A\n", "\nA\n"])).map("".join), st.booleans())
@@ -65,7 +65,7 @@ def test_the_words_of_a_plain_script_are_those_of_bash(text):
         assert subprocess.run(["bash", "-c", line], capture_output=True, text=True).stdout == words
 
 
-@pytest.mark.parametrize("opener", ["$(", "${a:-", '"$('])
+@pytest.mark.parametrize("opener", ["$(", "${a:-", '"$(', "<(", "a=(", "$["])
 def test_deep_nesting_is_an_error_and_no_traceback(opener):
     with pytest.raises(HpcflowError, match="nest"):
         ShellScript(opener * 5000, bash=True)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hpcflow.shell.interpolation import FilledScript, HoleValue
 from hpcflow.shell.lexer import HOLE
-from hpcflow.shell.template import QuotedScript
+from hpcflow.shell.template import FieldValue, UnsafeValue, fill_fields
 from hpcflow.util.errors import HpcflowError
 
 SPECIAL = ["$(echo ran)", "`echo ran`", "; echo ran", "/*", "$HOME", *"'\"\\#&)}é \n\tx"]
@@ -57,12 +57,8 @@ def through_variables(script, value):
 
 
 def quoted_in_place(script, value):
-    line, (first, *rest) = QuotedScript(), script.split("@")
-    line.add_syntax(first)
-    for text in rest:
-        line.add_words([value])
-        line.add_syntax(text)
-    return line.text
+    first, *rest = script.split("@")
+    return fill_fields([first, *(part for text in rest for part in (FieldValue("x", [value]), text))])
 
 
 def printed(shell, script):
@@ -93,14 +89,10 @@ def test_quoted_in_place(script, value):
 @pytest.mark.parametrize("script", ["echo $((@))", "((@ > 1)) && echo 12", "cat <<'END'\n@\nEND"])
 def test_a_value_is_refused_where_it_could_run(fill, script):
     assert printed("bash", fill(script, "12")) == "12\n"
-    with pytest.raises((HpcflowError, ValueError)):
+    with pytest.raises((HpcflowError, UnsafeValue)):
         fill(script, "a[$(echo ran)]\nEND")
 
 
 def test_an_empty_value_does_not_hide_a_comment():
-    line = QuotedScript()
-    line.add_syntax("echo a ")
-    line.add_words([])
-    line.add_syntax("# ")
-    line.add_words(["\necho ran"])
-    assert printed("bash", line.text) == "a\n"
+    script = fill_fields(["echo a ", FieldValue("x", []), "# ", FieldValue("y", ["\necho ran"])])
+    assert printed("bash", script) == "a\n"

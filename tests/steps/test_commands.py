@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcflow.shell.template import QuotedScript, split_fields
+from hpcflow.shell.template import FieldValue, UnsafeValue, fill_fields, split_fields
 
 COUNT = """
     class Count(Command):
@@ -111,11 +111,10 @@ def test_publishing_never_loses_a_file(flow, user):
 
 
 def filled(template, word):
-    line = QuotedScript()
+    parts = []
     for text, field, _ in split_fields(template, lambda name: name == "x"):
-        line.add_syntax(text)
-        line.add_words([word] if field else [])
-    return line.text
+        parts += [text, FieldValue(field, [word] if field else [])]
+    return fill_fields(parts)
 
 
 PLACES = [
@@ -129,6 +128,7 @@ PLACES = [
     ": $((1 << 2)) \"it's\" '\"' ${#PATH}; printf %s {x}",
     ': "${HOME}" ${PATH%%:*} "in case of"; case a in a) printf %s {x};; esac',
     "head -1 <<END >/dev/null\n$(true) ${HOME} {x}\nEND\nprintf %s {x}",
+    'printf %s "$(case a in a) printf %s. {x};; esac)" | head -c -1',
     "head -c -1 <<END\n{x}\nEND",
     "head -c -1 <<'END'\n{x}\nEND",
     ": <<END\nit's\nEND\nprintf %s {x}",
@@ -150,13 +150,12 @@ def test_values_stay_text_wherever_they_stand(word):
         "echo $(( {x} ))",
         "cat <<b\n{x}\nb",
         'echo "${UNSET:-{x}}"',
-        'echo "$(case a in a) echo {x};; esac)"',
         "cat <<END\n$(wc {x})\nEND",
     ],
 )
 def test_places_that_no_quoting_can_protect(template):
     assert "12" in filled(template, "12")
-    with pytest.raises(ValueError, match=r"quoting|here-document"):
+    with pytest.raises(UnsafeValue, match=r"quoting|here-document"):
         filled(template, "a\nb")
 
 
