@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from hpcflow.util.errors import InputError
 from hpcflow.yaml import source as yaml_source
+from hpcflow.yaml.shapes import ShapeChecker, one_of, whole_number
 from hpcflow.yaml.source import parse_yaml, read_yaml
 
 TEXT = "name: café\nsteps:\n  - one\n  - {size: 2}\nflag: yes\n"
@@ -90,3 +91,27 @@ scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 @given(st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=9))
 def test_reads_what_pyyaml_writes(data):
     assert parse_yaml(yaml.safe_dump(data), "f") == data
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: 1", "f:1: a must be a mapping, not 1."),
+        ("a:\n  name: x\n  sise: 1", "f:3: unknown key 'sise' in a. Did you mean 'size'?"),
+        ("a:\n  size: 1", "f:2: 'name' is missing."),
+        ("a:\n  name: [x]", "f:2: name must be a single value, not a list."),
+        ('a:\n  name: "\\0"', "f:2: name holds a NUL character."),
+        ("a:\n  name: x\n  size: 0", "f:3: size cannot be 0. Write a whole number, 1 or more."),
+        ("a:\n  name: x\n  kind: smal", "f:3: kind cannot be 'smal'. Did you mean 'small'?"),
+        ("a:\n  name: x\n  parts: y", "f:3: parts must be a list, not 'y'."),
+    ],
+)
+def test_each_wrong_shape_is_reported_with_its_line(text, message):
+    found = []
+    shapes = ShapeChecker(lambda where, cause, fix: found.append(f"{where}: {cause} {fix}"))
+    entry = shapes.section(parse_yaml(text, "f"), "a", ("name", "size", "kind", "parts"))
+    shapes.text(entry, "name", required=True)
+    shapes.converted((entry.get("size", 1), entry.where("size")), "size", whole_number(1))
+    shapes.converted((entry.get("kind", "big"), entry.where("kind")), "kind", one_of("big", "small"))
+    assert shapes.sequence((entry.get("parts"), entry.where("parts")), "parts") == []
+    assert found[0].startswith(message)

@@ -32,12 +32,12 @@ class Renamed(Struct, frozen=True):
 
 def _read_options(reader: TypedReader, value: object, keys: Keys, where: str) -> dict[str, Any]:
     """Read an `sbatch` section. A name may have the dashes of the command line."""
-    source, options = reader.mapping(value, "mail-type: FAIL"), {}
+    source, options = reader.mapping((value, where), ".".join(keys), example="mail-type: FAIL"), {}
     for key, item in source.items():
         name, where = str(key).removeprefix("--"), source.where(key)
         if item is None:
             fix = "Give it a value, or `true` for a bare flag, or `false` to omit it."
-            reader.problems.append(Problem(f"the sbatch option {name!r} has no value.", fix, where))
+            reader.report(where, f"the sbatch option {name!r} has no value.", fix)
             continue
         kind = Renamed if isinstance(item, dict) else bool if isinstance(item, bool) else str
         options[name] = setting = reader.read(kind, item, (*keys, name), where)
@@ -45,7 +45,7 @@ def _read_options(reader: TypedReader, value: object, keys: Keys, where: str) ->
             setting["rename"] = (setting.get("rename") or "").removeprefix("--")
             setting = Renamed(setting["rename"])
         if setting is not None and (problem := _check_option(name, setting)):
-            reader.problems.append(problem._replace(where=where))
+            reader.report(where, problem.cause, problem.fix)
     return options
 
 

@@ -32,16 +32,14 @@ def read_site(path: str, backend: str = "") -> Site:
     """The site in a file and in those that it extends. `backend` is the one that will use it, if known."""
     # Slow to import, and a run without a site file needs neither.
     from hpcflow.site.reading import SiteReader
-    from hpcflow.yaml.source import Map, read_yaml
+    from hpcflow.yaml.source import read_yaml
 
     reader, documents, seen = SiteReader(backend), [], set()
     while True:
         document = read_yaml(path, times_as_text=True)
-        if document is None:
-            document = Map(path)
-        if not isinstance(document, Map):
-            fix = f"Write `key: value` lines, such as `backend: {CLUSTER_BACKEND}`."
-            raise InputError(Problem("a site file must hold keys and values.", fix, f"{path}:1"))
+        document = reader.mapping(
+            (document, f"{path}:1"), "a site file", example=f"backend: {CLUSTER_BACKEND}"
+        )
         documents.append(document)
         seen.add(os.path.realpath(path))
         where = document.where("extends")

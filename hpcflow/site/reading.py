@@ -28,10 +28,10 @@ from hpcflow.site.model import (
     TaskRule,
     Timing,
 )
-from hpcflow.util.errors import InputError, Problem, did_you_mean
+from hpcflow.util.errors import InputError, did_you_mean
 from hpcflow.util.units import MIB, parse_size, parse_time
 from hpcflow.yaml.source import Map, Seq
-from hpcflow.yaml.typed import Keys, TypedReader, WrongValue, field_types
+from hpcflow.yaml.typed import Keys, TypedReader, field_types
 
 MAX_NUMBER = 10**18
 _UNLIMITED = ("unlimited", "infinite", "none")
@@ -71,9 +71,14 @@ class SiteReader(TypedReader):
     def convert(self, kind: Any, value: object, keys: Keys, where: str) -> Any:
         origin, arguments = get_origin(kind), get_args(kind)
         if origin is Annotated and isinstance(unit := arguments[1], str):
-            number = _amount(value, unit) if unit in _UNITS else self.convert(int, value, keys, where)
+            what = ".".join(keys)
+            number = (
+                self._amount(value, unit, what, where)
+                if unit in _UNITS
+                else self.convert(int, value, keys, where)
+            )
             if number == 0 and ABOVE_ZERO in arguments:
-                raise WrongValue("must be above zero.", "Raise it, or remove the line.")
+                self.report(where, f"{what}: must be above zero.", "Raise it, or remove the line.")
             return number
         if kind is int and str(value).strip().lower() in _UNLIMITED:
             return 0
@@ -111,6 +116,27 @@ class SiteReader(TypedReader):
     def _declared(self) -> dict[str, BackendKeys]:
         return declared_keys(self._backend)
 
+    def _amount(self, value: object, bare_unit: str, what: str, where: str) -> float | None:
+        """A time in seconds, or a size in bytes. `bare_unit` is what a number without a unit counts."""
+        text = str(value).strip()
+        if text.lower() in _UNLIMITED:
+            return 0
+        try:
+            if re.fullmatch(r"\d+(\.\d+)?", text):
+                amount = float(text) * _UNITS[bare_unit]
+            else:
+                amount = parse_size(text) if bare_unit == "megabytes" else parse_time(text)
+        except ValueError as error:
+            cause, _, fix = str(error).rpartition(": ")
+            self.report(where, f"{what}: {cause}.", f"{fix[0].upper()}{fix[1:]}.")
+            return None
+        except OverflowError:
+            amount = math.inf
+        if amount > MAX_NUMBER:
+            self.report(where, f"{what}: is too large.", "Write `unlimited` for no limit.")
+            return None
+        return int(amount) if bare_unit == "megabytes" else amount
+
     def _build(self, data: dict[str, Any]) -> Site:
         queues = [*data.get("partitions", {}).values(), *data.get("profiles", {}).values()]
         used = _set_backend_keys_apart(data, Site)
@@ -132,21 +158,21 @@ class SiteReader(TypedReader):
         if not is_installed(site.backend):
             backends = dict.fromkeys([LOCAL_BACKEND, CLUSTER_BACKEND, *installed_backends()])
             fix = did_you_mean(site.backend.lower(), backends, f"Choose one of: {', '.join(backends)}.")
-            where = self.places.get(("backend",), "")
-            self.problems.append(Problem(f"there is no backend named {site.backend!r}.", fix, where))
+            self.report(
+                self.places.get(("backend",), ""), f"there is no backend named {site.backend!r}.", fix
+            )
         known = [*site.profiles, *site.partitions]
         for pattern, rule in site.tasks.items():
             # A name that the file lacks may still be one of the cluster's partitions.
             if rule.profile and rule.profile not in known and (fix := did_you_mean(rule.profile, known)):
                 fix += " If it is another partition, list it under `partitions`."
                 where = self.places["tasks", pattern, "profile"]
-                self.problems.append(Problem(f"there is no profile {rule.profile!r}.", fix, where))
+                self.report(where, f"there is no profile {rule.profile!r}.", fix)
         for heading, queues in (("partitions", site.partitions), ("profiles", site.profiles)):
             for name, queue in queues.items():
                 for low, high in (("min_time", "max_time"), ("min_nodes", "max_nodes")):
                     if 0 < getattr(queue, high) < getattr(queue, low):
-                        where = self.places[heading, name, low]
-                        self.problems.append(Problem(f"{low} is above {high}.", "Lower it.", where))
+                        self.report(self.places[heading, name, low], f"{low} is above {high}.", "Lower it.")
 
     def _check_backend_keys(self, site: Site, path: str) -> None:
         """Report what the backend's own Structs refuse, such as a missing field."""
@@ -159,7 +185,7 @@ class SiteReader(TypedReader):
                 for queue in queues:
                     read_keys(queue, keys.partition)
             except msgspec.ValidationError as error:
-                self.problems.append(Problem(str(error), where=path))
+                self.report(path, str(error), "")
 
 
 def _set_backend_keys_apart(data: dict[str, Any], kind: type[msgspec.Struct]) -> set[str]:
@@ -182,23 +208,3 @@ def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
         else:
             merged[key] = value
     return merged
-
-
-def _amount(value: object, bare_unit: str) -> float:
-    """A time in seconds, or a size in bytes. `bare_unit` is what a number without a unit counts."""
-    text = str(value).strip()
-    if text.lower() in _UNLIMITED:
-        return 0
-    try:
-        if re.fullmatch(r"\d+(\.\d+)?", text):
-            amount = float(text) * _UNITS[bare_unit]
-        else:
-            amount = parse_size(text) if bare_unit == "megabytes" else parse_time(text)
-    except ValueError as error:
-        cause, _, fix = str(error).rpartition(": ")
-        raise WrongValue(f"{cause}.", f"{fix[0].upper()}{fix[1:]}.") from None
-    except OverflowError:
-        amount = math.inf
-    if amount > MAX_NUMBER:
-        raise WrongValue("is too large.", "Write `unlimited` for no limit.")
-    return int(amount) if bare_unit == "megabytes" else amount

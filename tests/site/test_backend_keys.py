@@ -61,7 +61,7 @@ def test_a_backends_keys_are_merged_shown_and_imply_it(user, show):
     [
         (
             "partitions:\n  a:\n    qsb: {}",
-            "site.yaml:3: unknown key 'qsb' under partitions.a.\n  Did you mean 'qsub'?",
+            "site.yaml:3: unknown key 'qsb' in partitions.a.\n  Did you mean 'qsub'?",
         ),
         ("server:\n  host: a\n  linger: soon", "site.yaml:3: server.linger: 'soon' is not a time"),
         ("profiles:\n  a:\n    server: {}", "site.yaml:3: unknown key 'server'"),
@@ -76,7 +76,7 @@ def test_a_mistake_in_them_gets_its_file_and_line(show, text, message):
 def test_the_chosen_backend_reads_a_key_that_two_declare(user, show):
     user.write("lib/hpcflow_sge/site_keys.py", SITE_KEYS.replace("dict[str, str] = {}", "bool = False"))
     assert "qsub: true" in show("backend: sge\nqsub: true")
-    assert "must hold keys and values" in show("backend: pbs\nqsub: true", expect=2)
+    assert "qsub must be a mapping, not True" in show("backend: pbs\nqsub: true", expect=2)
 
 
 def test_neither_a_broken_backend_nor_a_script_with_such_a_name_gets_in_the_way(user, show):

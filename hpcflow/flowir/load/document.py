@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from msgspec import Struct, field
 
 from hpcflow.flowir.load.findings import Located
 from hpcflow.flowir.load.shapes import Shapes, at
 from hpcflow.flowir.model import EXIT_REASONS
-from hpcflow.util.errors import did_you_mean
 from hpcflow.util.units import GIB, MIB
+from hpcflow.yaml.shapes import Converter, one_of, whole_number
 from hpcflow.yaml.source import Map
 
 Variables = dict[str, Located]
@@ -95,29 +95,11 @@ def number(text: str) -> float:
     raise ValueError("Write a number that is not negative.")
 
 
-def whole_number(least: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not (match := re.fullmatch(r"\s*([-+]?\d{1,18})(\.0*)?\s*", text)) or int(match[1]) < least:
-            raise ValueError(f"Write a whole number, {least} or more.")
-        return int(match[1])
-
-    return convert
-
-
 def flag(text: str) -> bool:
     word = text.strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("Write true or false.")
     return word in ("true", "yes", "on", "1")
-
-
-def one_of(*choices: str) -> Callable[[str], str]:
-    def convert(text: str) -> str:
-        if text not in choices:
-            raise ValueError(did_you_mean(text, choices, f"Choose from {', '.join(choices)}."))
-        return text
-
-    return convert
 
 
 def _memory(text: str) -> int:
@@ -156,7 +138,7 @@ def _restart_reason(text: str) -> str:
 
 
 # The function that converts each field's text. Its ValueError gives the fix.
-TYPES: dict[str, Callable[[str], object]] = {
+TYPES: dict[str, Converter] = {
     "references": str,
     "command.executable": str,
     "command.arguments": str,

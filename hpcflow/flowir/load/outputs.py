@@ -69,7 +69,7 @@ def _key_output(
 
 def read_interface(item: Located, scopes: WorkflowScopes, outputs: list[KeyOutput]) -> InterfacePayload:
     """The payload for the interface's tasks, with its address still empty."""
-    shapes = Shapes(scopes.findings)
+    shapes = scopes.shapes
     top = shapes.mapping(item, "interface", ("description", "inputSpec", "propertiesSpec", "id"))
     spec = shapes.section(top, "inputSpec", ("namingScheme", "inputExtractionMethod", "hasAdditionalData"))
     inputs = _extraction(
@@ -83,11 +83,8 @@ def read_interface(item: Located, scopes: WorkflowScopes, outputs: list[KeyOutpu
             o.name: o for o in outputs
         }
         properties.append(_extraction(shapes, name, method, ("csvDataFrame", "hookGetProperties"), by_name))
-    try:
-        additional = flag(shapes.text(spec, "hasAdditionalData") or "false")
-    except ValueError as error:
-        scopes.findings.error(spec.where("hasAdditionalData"), "hasAdditionalData is not valid.", str(error))
-        additional = False
+    key = "hasAdditionalData"
+    additional = bool(shapes.converted((shapes.text(spec, key) or "false", spec.where(key)), key, flag))
     variables = {}
     for name, each in (scopes.package.definitions | scopes.user.everywhere).items():
         variables[name] = as_written(each)

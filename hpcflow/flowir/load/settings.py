@@ -12,6 +12,7 @@ from hpcflow.flowir.load.variables import Unresolved, VariableScope
 from hpcflow.flowir.model import REPLICA, Text, render
 from hpcflow.graph.resources import Resources
 from hpcflow.util.errors import HpcflowError
+from hpcflow.yaml.shapes import Converter
 
 _IMAGE_FIELDS = {  # by ST4SD's backend: the fields of resourceManager that name its image, best first
     "kubernetes": ("kubernetes.image", "docker.image"),
@@ -58,7 +59,7 @@ class ComponentSettings:
             filter(None, (self.typed(name, item, TYPES[name]) for item in self.parsed.fields[name].value))
         )
 
-    def variable(self, name: str, convert: Any, default: Any) -> Any:
+    def variable(self, name: str, convert: Converter, default: Any) -> Any:
         """A variable that acts as a setting, such as `continue-on-error`, converted."""
         item = self.scope.definition(name)
         return (
@@ -84,16 +85,16 @@ class ComponentSettings:
             return max(typed)
         return None
 
-    def typed(self, name: str, item: Located, convert: Any, default: Any = None) -> Any:
+    def typed(self, name: str, item: Located, convert: Converter, default: Any = None) -> Any:
         """Substitute the variables in `item`, and convert it. `name` is for the error."""
         with suppress(Unresolved):
             text = self.scope.fixed(item)
-            try:
-                return convert(text)
-            except ValueError as error:
-                if not text:
-                    return default
-                self.scope.scopes.findings.error(item.where, f"{name} cannot be {text!r}.", str(error))
+            if not text:  # an empty value counts as absent, unless its type allows it
+                with suppress(ValueError):
+                    return convert(text)
+                return default
+            if (value := self.scope.scopes.shapes.converted((text, item.where), name, convert)) is not None:
+                return value
         self.valid = False
         return default
 

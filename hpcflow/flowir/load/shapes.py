@@ -1,12 +1,12 @@
-"""Reading YAML data of an expected shape. What does not fit is reported, and read as empty."""
+"""FlowIR's shapes of data, whose values keep their positions for the errors of later phases."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from hpcflow.flowir.load.findings import LoadFindings, Located, printed
-from hpcflow.util.errors import did_you_mean
-from hpcflow.yaml.source import Map, Seq
+from hpcflow.yaml.shapes import ShapeChecker
+from hpcflow.yaml.source import Map
 
 
 def at(parent: Map, key: object) -> Located:
@@ -14,61 +14,21 @@ def at(parent: Map, key: object) -> Located:
     return Located(parent.get(key), parent.where(key))
 
 
-def kind_of(value: object) -> str:
-    return "a mapping" if isinstance(value, dict) else "a list" if isinstance(value, list) else repr(value)
-
-
-class Shapes:
-    """Each method checks and returns one shape of data. `what` names the data in errors."""
+class Shapes(ShapeChecker):
+    """Reports to the findings of a load."""
 
     def __init__(self, findings: LoadFindings) -> None:
+        super().__init__(findings.error)
         self.findings = findings
 
-    def mapping(self, item: Located, what: str, keys: Collection[str] | None = None) -> Map:
-        """A mapping, whose keys must be among `keys` if those are given."""
-        value = item.value
-        if not isinstance(value, Map):
-            if value is not None:
-                self.findings.error(item.where, f"{what} must be a mapping, not {kind_of(value)}.")
-            file, _, line = item.where.rpartition(":")
-            return Map(file, int(line))
-        if keys is not None:
-            for key in value:
-                if key not in keys:
-                    fix = did_you_mean(str(key), keys, f"The keys here are {', '.join(keys)}.")
-                    self.findings.error(value.where(key), f"unknown key {key!r} in {what}.", fix)
-        return value
-
-    def section(self, parent: Map, key: str, keys: Collection[str] | None = None) -> Map:
-        """The mapping under a key."""
-        return self.mapping(at(parent, key), key, keys)
-
     def items(self, item: Located, what: str) -> list[Located]:
-        if isinstance(item.value, Seq):
-            return [Located(value, item.value.where(index)) for index, value in enumerate(item.value)]
-        if item.value is not None:
-            fix = "Put each item on a line that starts with '- ', or write [item, item]."
-            self.findings.error(item.where, f"{what} must be a list, not {kind_of(item.value)}.", fix)
-        return []
+        values = self.sequence(item, what)
+        return [Located(value, values.where(index)) for index, value in enumerate(values)]
 
     def scalar(self, item: Located, what: str) -> Located:
-        """A single value, as Python prints it."""
-        if isinstance(item.value, (dict, list)):
-            fix = "Write it as one string, in quotes."
-            self.findings.error(item.where, f"{what} must be a single value, not {kind_of(item.value)}.", fix)
-            return Located("", item.where)
-        if isinstance(item.value, int | float):
+        if isinstance(item.value, (int, float)):
             return printed(item.value, item.where)
-        text = item.value or ""
-        if "\0" in text:
-            self.findings.error(item.where, f"{what} holds a NUL character.", "Remove it.")
-        return Located(text, item.where)
-
-    def text(self, parent: Map, key: str, *, required: bool = False) -> str:
-        if required and parent.get(key) in (None, ""):
-            self.findings.error(parent.where(key), f"{key!r} is missing.", f"Add '{key}: ...' here.")
-        text: str = self.scalar(at(parent, key), key).value
-        return text
+        return Located(self.string(item, what), item.where)
 
     def texts(self, item: Located, what: str) -> list[Located]:
         return [self.scalar(each, f"an item of {what}") for each in self.items(item, what)]

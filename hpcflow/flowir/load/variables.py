@@ -12,6 +12,7 @@ from hpcflow.flowir.environment import ALWAYS_SET
 from hpcflow.flowir.load.document import Document, Layer, Variables
 from hpcflow.flowir.load.files import PackageFiles
 from hpcflow.flowir.load.findings import LoadFindings, Located
+from hpcflow.flowir.load.shapes import Shapes
 from hpcflow.flowir.model import (
     ITERATION,
     REPLICA,
@@ -234,6 +235,7 @@ class WorkflowScopes:
 
     def __init__(self, document: Document, user: Layer, files: PackageFiles, findings: LoadFindings) -> None:
         self.document, self.user, self.files, self.findings = document, user, files, findings
+        self.shapes = Shapes(findings)
         self.used: set[str] = set()  # definitions, by place and name
         self.indexed: dict[str, str] = {}  # files that serve as arrays, and where they first do
         self.package = VariableScope(self, document.defaults.everywhere | document.platform.everywhere, None)
