@@ -50,9 +50,6 @@ class ManagedJob:
             return Listed(self.id, "running")
         return Listed(self.id, "pending", self.reason, self.hopeless and not self.ended)
 
-    def mark_hopeless(self, reason: str) -> None:
-        self.reason, self.hopeless = reason, True
-
     def end(self, message: str = "") -> None:
         """Mark the job as ended, and write `message` in its log."""
         self.ended = True

@@ -66,13 +66,12 @@ class ClusterManager:
         self._wakeup = asyncio.Event()
 
     def _choose_source(self) -> WorkerSource:
-        if dask_settings(self.site).cluster:
+        settings = dask_settings(self.site)
+        if settings.cluster:
             from hpcflow_dask.jobqueue import BatchWorkers
 
             return BatchWorkers(self.site, self.directory)
-        return (ExistingScheduler if dask_settings(self.site).address else LocalWorker)(
-            self.site, self.directory
-        )
+        return (ExistingScheduler if settings.address else LocalWorker)(self.site, self.directory)
 
     async def run(self) -> None:
         loop, main_loop = asyncio.get_running_loop(), asyncio.create_task(self._loop())
@@ -126,7 +125,7 @@ class ClusterManager:
             elif job.hopeless and self._finishing:
                 job.end()
             elif job.is_waiting and self._error:
-                job.mark_hopeless(self._error)
+                job.reason, job.hopeless = self._error, True
         await self.source.assign(jobs, workers)
         for job in jobs:
             if job.ended and not self.source.has_batch_job(job):

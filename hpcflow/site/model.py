@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from msgspec import Struct
 
 from hpcflow.graph.resources import Software
+from hpcflow.util.units import MIB
 
 ON_HOST = "host"  # in place of a runtime or an image: use the host's own programs
 CONTAINER_VARIABLE = "HPCFLOW_CONTAINER"  # overrides `Launch.container`
@@ -21,6 +22,7 @@ CLUSTER_BACKEND = "slurm"  # the one that `hpcflow site` asks about a cluster th
 Seconds = Annotated[float, "seconds"]
 JobTime = Annotated[float, "minutes"]  # as in Slurm
 Size = Annotated[int, "megabytes"]  # as in Slurm
+UNITS = {"seconds": 1, "minutes": 60, "megabytes": MIB}
 ABOVE_ZERO = "above zero"  # a further annotation, for a number that must not be zero
 Interval = Annotated[Seconds, ABOVE_ZERO]
 

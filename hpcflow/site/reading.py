@@ -22,6 +22,7 @@ from hpcflow.site.model import (
     ABOVE_ZERO,
     CLUSTER_BACKEND,
     LOCAL_BACKEND,
+    UNITS,
     Limits,
     Partition,
     Site,
@@ -29,13 +30,12 @@ from hpcflow.site.model import (
     Timing,
 )
 from hpcflow.util.errors import InputError, did_you_mean
-from hpcflow.util.units import MIB, parse_size, parse_time
+from hpcflow.util.units import parse_size, parse_time
 from hpcflow.yaml.source import Map, Seq
-from hpcflow.yaml.typed import Keys, TypedReader, field_types
+from hpcflow.yaml.typed import Keys, TypedReader
 
 MAX_NUMBER = 10**18
 _UNLIMITED = ("unlimited", "infinite", "none")
-_UNITS = {"seconds": 1, "minutes": 60, "megabytes": MIB}
 # Where a key belongs, for one that is written in the wrong place.
 _HEADINGS: dict[str, type[msgspec.Struct]] = {
     "limits": Limits,
@@ -74,7 +74,7 @@ class SiteReader(TypedReader):
             what = ".".join(keys)
             number = (
                 self._amount(value, unit, what, where)
-                if unit in _UNITS
+                if unit in UNITS
                 else self.convert(int, value, keys, where)
             )
             if number == 0 and ABOVE_ZERO in arguments:
@@ -123,7 +123,7 @@ class SiteReader(TypedReader):
             return 0
         try:
             if re.fullmatch(r"\d+(\.\d+)?", text):
-                amount = float(text) * _UNITS[bare_unit]
+                amount = float(text) * UNITS[bare_unit]
             else:
                 amount = parse_size(text) if bare_unit == "megabytes" else parse_time(text)
         except ValueError as error:
@@ -149,7 +149,7 @@ class SiteReader(TypedReader):
     def _implied_backend(self, backend_keys: set[str], common_keys: set[str]) -> str:
         """The backend of a file that names none: the first whose own keys it uses, or that others imply."""
         for name, keys in self._declared.items():
-            if backend_keys & {*field_types(keys.site), *field_types(keys.partition)}:
+            if backend_keys & {*keys.site.__struct_encode_fields__, *keys.partition.__struct_encode_fields__}:
                 return name
         implied = (name for name, keys in self._declared.items() if common_keys.intersection(keys.implied_by))
         return next(implied, LOCAL_BACKEND)

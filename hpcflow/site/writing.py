@@ -8,7 +8,7 @@ import msgspec
 import yaml
 
 from hpcflow.site.backend_keys import declared_keys, file_keys
-from hpcflow.site.model import Site
+from hpcflow.site.model import UNITS, Site
 from hpcflow.util.units import GIB, MIB
 
 
@@ -53,7 +53,7 @@ def key_texts(site: Site) -> dict[str, str]:
 def _unit_of(kind: Any) -> str:
     """The unit of a time or a size, or of those in a collection. Empty for any other type."""
     arguments = get_args(kind)
-    if get_origin(kind) is Annotated and arguments[1] in ("seconds", "minutes", "megabytes"):
+    if get_origin(kind) is Annotated and arguments[1] in UNITS:
         return str(arguments[1])
     return next(filter(None, map(_unit_of, arguments)), "")
 

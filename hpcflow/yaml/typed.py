@@ -63,7 +63,7 @@ class TypedReader(ShapeChecker):
 
     def key_types(self, kind: type[msgspec.Struct], source: Map) -> dict[str, Any]:
         """The keys that the mapping `source` may have in order to be a `kind`, each with its type."""
-        return field_types(kind)
+        return {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
 
     def fix_for_key(self, key: str, known: list[str], kind: type[msgspec.Struct]) -> str:
         """The advice for a key that `kind` does not have. The key comes in lower case, with underscores."""
@@ -99,10 +99,6 @@ class TypedReader(ShapeChecker):
         else:
             return result
         return None
-
-
-def field_types(kind: type[msgspec.Struct]) -> dict[str, Any]:
-    return {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
 
 
 def _untyped(value: object) -> object:

@@ -243,7 +243,7 @@ class ComponentBuilder:
                     self.findings.warn(where, text)
             elif not (
                 (render(target.spellings[0], counters), target.method) in used
-                or self.document.derived_references
+                or self.document.is_dsl  # its references follow from its parameters, used or not
                 or path in self.scopes.indexed
             ):
                 fix = (

@@ -69,6 +69,12 @@ class ParsedKeyOutput(Struct):
     type: str
     stages: list[int] = []
 
+    @classmethod
+    def read(cls, shapes: Shapes, name: str, entry: Map) -> ParsedKeyOutput:
+        """Read the keys that FlowIR and DSL have in common."""
+        reference = shapes.required(entry, "data-in")
+        return cls(name, reference, shapes.text(entry, "description"), shapes.text(entry, "type"))
+
 
 class Document(Struct):
     """A whole workflow, for one platform."""
@@ -83,7 +89,7 @@ class Document(Struct):
     virtual_environments: list[Located] = []
     stage_weights: dict[int, Located] = {}
     imported_files: list[str] = []
-    derived_references: bool = False  # in DSL they follow from parameters, so the arguments need not use them
+    is_dsl: bool = False
 
 
 def number(text: str) -> float:

@@ -76,7 +76,7 @@ def read_templates(shapes: Shapes, top: Map, entry: Located) -> dict[str, DSLTem
     """Read all templates, by name, and check how they call each other, starting from `entry`."""
     templates: dict[str, DSLTemplate] = {}
     for kind, read in (("workflows", _workflow), ("components", _component)):
-        for item in shapes.items(at(top, kind), kind):
+        for item in shapes.entries(top, kind):
             name, template = read(shapes, item)
             if name in templates:
                 cause = f"the template {name!r} is defined twice: also at {templates[name].where}."
@@ -146,7 +146,7 @@ def _value(shapes: Shapes, item: Located, what: str) -> Located:
 def _signature(shapes: Shapes, entry: Map) -> tuple[str, DSLTemplate]:
     signature = shapes.section(entry, "signature", ("name", "description", "parameters"))
     template = DSLTemplate(entry.where(), {})
-    for item in shapes.items(at(signature, "parameters"), "parameters"):
+    for item in shapes.entries(signature, "parameters"):
         parameter = shapes.mapping(item, "a parameter", ("name", "default", "description"))
         name = shapes.text(parameter, "name", required=True)
         if name in template.parameters:
@@ -161,14 +161,14 @@ def _workflow(shapes: Shapes, item: Located) -> tuple[str, DSLTemplate]:
     name, template = _signature(shapes, entry)
     steps = shapes.scalars(at(entry, "steps"), "steps")
     calls: dict[str, DSLCall] = {}
-    for each in shapes.items(at(entry, "execute"), "execute"):
+    for each in shapes.entries(entry, "execute"):
         call = read_call(shapes, each, steps)
         if calls.setdefault(call.step, call) is not call:
             shapes.findings.error(
                 each.where, f"the step {call.step!r} is executed twice.", "Add a second step."
             )
-    for step, (_, where) in steps.items():
-        if not steps[step].value:
+    for step, (target, where) in steps.items():
+        if not target:
             shapes.findings.error(where, f"the step {step!r} names no template.")
         elif step not in calls:
             shapes.findings.error(
@@ -213,7 +213,7 @@ class DSLReader:
 
     def __init__(self, shapes: Shapes, files: PackageFiles, user: Layer) -> None:
         self.shapes, self.findings, self.files, self.user = shapes, shapes.findings, files, user
-        self.document = Document(derived_references=True)
+        self.document = Document(is_dsl=True)
         self.templates: dict[str, DSLTemplate] = {}
         self.steps: dict[str, DSLStep] = {}  # the components, by path
         self.repeats: Counter[tuple[int, str]] = Counter()  # how many components have each stage and name
@@ -222,11 +222,9 @@ class DSLReader:
         shapes = self.shapes
         top = shapes.mapping(item, "the workflow", ("entrypoint", "workflows", "components"))
         entry = shapes.section(top, "entrypoint", (ENTRY, "execute", "output", "interface"))
-        name = Located(shapes.text(entry, ENTRY, required=True), entry.where(ENTRY))
+        name = shapes.required(entry, ENTRY)
         self.templates = read_templates(shapes, top, name)
-        calls = [
-            read_call(shapes, each, {ENTRY: name}) for each in shapes.items(at(entry, "execute"), "execute")
-        ]
+        calls = [read_call(shapes, each, {ENTRY: name}) for each in shapes.entries(entry, "execute")]
         if len(calls) > 1:
             self.findings.error(entry.where("execute"), f"the entrypoint executes only <{ENTRY}>, and once.")
         self.findings.raise_errors()
@@ -236,17 +234,11 @@ class DSLReader:
             self.document.components.append(self._lower(step))
         if not self.steps:
             self.findings.error(name.where, "the workflow has no steps to run.")
-        for each in shapes.items(at(entry, "output"), "output"):
-            output = shapes.mapping(each, "a key-output", ("name", "data-in", "description", "type"))
-            reference = Located(shapes.text(output, "data-in", required=True), output.where("data-in"))
-            self.document.outputs.append(
-                ParsedKeyOutput(
-                    shapes.text(output, "name", required=True),
-                    self._as_flowir(self._anchored(reference, "", [call])),
-                    shapes.text(output, "description"),
-                    shapes.text(output, "type"),
-                )
-            )
+        for each in shapes.entries(entry, "output"):
+            keys = shapes.mapping(each, "a key-output", ("name", "data-in", "description", "type"))
+            output = ParsedKeyOutput.read(shapes, shapes.text(keys, "name", required=True), keys)
+            output.reference = self._as_flowir(self._anchored(output.reference, "", [call]))
+            self.document.outputs.append(output)
         if entry.get("interface"):
             self.document.interface = at(entry, "interface")
         return self.document

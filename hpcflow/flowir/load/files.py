@@ -164,10 +164,10 @@ class PackageFiles:
                 fix = did_you_mean(name, known, "-d replaces a file of the package; pass a new one with -i.")
                 self.findings.error(placement.where, f"the package has no data/{name} to replace.", fix)
 
-    def add_declared(self, document: Document, is_dsl: bool) -> None:
+    def add_declared(self, document: Document) -> None:
         """Add the files that the workflow itself names: imports, dependencies and virtual environments."""
         if not self.standalone:
-            self._place(DSL_FILE if is_dsl else FLOWIR_FILE, Placement(self.workflow, self.label))
+            self._place(DSL_FILE if document.is_dsl else FLOWIR_FILE, Placement(self.workflow, self.label))
             for file in document.imported_files:
                 source = self._absolute(file, os.path.dirname(self.workflow))
                 self._place(f"conf/{os.path.basename(file)}", Placement(source, self.label))

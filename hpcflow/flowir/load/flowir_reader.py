@@ -29,7 +29,7 @@ _IMPORTED_KEYS = ("type", "inputBindings", "components")
 def read_layer(shapes: Shapes, item: Located, what: str, read: Callable[[Located, str], Fields]) -> Layer:
     """Read a mapping with the keys `global` and `stages`. `read` reads the content of each."""
     layer = shapes.mapping(item, what, ("global", "stages"))
-    stages = shapes.by_stage(at(layer, "stages"), "stages")
+    stages = shapes.by_stage(layer, "stages")
     return Layer(read(at(layer, "global"), what), {stage: read(each, what) for stage, each in stages})
 
 
@@ -39,7 +39,6 @@ class FlowIRReader:
     def __init__(self, shapes: Shapes, path: str, platform: str) -> None:
         self.shapes, self.findings = shapes, shapes.findings
         self.path, self.platform = path, platform
-        self.active = list(dict.fromkeys((DEFAULT, platform)))
         self.platforms = {DEFAULT: None}
         self.blueprints: list[Layer] = []
         self.imports: dict[tuple[int, str], Import] = {}
@@ -53,7 +52,7 @@ class FlowIRReader:
         )
         sections = {key: self._by_platform(at(top, key), key) for key in _BY_PLATFORM}
         self._read_settings(sections)
-        entries = shapes.items(at(top, "components"), "components")
+        entries = shapes.entries(top, "components")
         if not entries:
             self.findings.error(
                 top.where("components"), "the workflow has no components.", "List at least one."
@@ -67,7 +66,7 @@ class FlowIRReader:
             fix = did_you_mean(self.platform, self.platforms, f"It has {', '.join(self.platforms)}.")
             self.findings.error("-p", f"the workflow has no platform {self.platform!r}.", fix)
         self._read_outputs(shapes.section(top, "output"))
-        for stage, entry in shapes.by_stage(at(top, "status-report"), "status-report"):
+        for stage, entry in shapes.by_stage(top, "status-report"):
             keys = ("stage-weight", "executable", "arguments", "references")
             report = shapes.mapping(entry, "status-report", keys)
             if report.get("stage-weight") is not None:
@@ -112,7 +111,7 @@ class FlowIRReader:
             if len(environments[name]) < len(named):
                 fix = "Names of environments ignore case: rename one."
                 self.findings.error(item.where, "two environments have the same name.", fix)
-        for name in self.active:
+        for name in dict.fromkeys((DEFAULT, self.platform)):
             self.blueprints.append(blueprints.get(name, Layer()))
             document.environments |= environments.get(name, {})
             if listed := sections["application-dependencies"].get(name):
@@ -168,9 +167,7 @@ class FlowIRReader:
             where=item.where,
             bindings=shapes.scalars(at(entry, "bindings"), "bindings"),
             loop_bindings=shapes.scalars(at(top, "loopBindings"), "loopBindings"),
-            condition=Located(shapes.text(top, "condition", required=True), top.where("condition"))
-            if loops
-            else None,
+            condition=shapes.required(top, "condition") if loops else None,
         )
         first = self.imports.setdefault((source.stage, source.name), source)
         if first is not source or "/" in source.name:
@@ -179,7 +176,7 @@ class FlowIRReader:
             )
             self.findings.error(item.where, cause, "Rename it.")
         self._check_bindings(source, shapes.section(top, "inputBindings"))
-        entries = shapes.items(at(top, "components"), "components")
+        entries = shapes.entries(top, "components")
         if not entries:
             self.findings.error(top.where("components"), "the imported document has no components.")
         for inner in entries:
@@ -212,12 +209,6 @@ class FlowIRReader:
         shapes = self.shapes
         for name in outputs:
             entry = shapes.section(outputs, name, ("data-in", "description", "type", "stages"))
-            self.document.outputs.append(
-                ParsedKeyOutput(
-                    str(name),
-                    Located(shapes.text(entry, "data-in", required=True), entry.where("data-in")),
-                    shapes.text(entry, "description"),
-                    shapes.text(entry, "type"),
-                    [shapes.stage(stage) for stage in shapes.texts(at(entry, "stages"), "stages")],
-                )
-            )
+            output = ParsedKeyOutput.read(shapes, str(name), entry)
+            output.stages = [shapes.stage(stage) for stage in shapes.texts(at(entry, "stages"), "stages")]
+            self.document.outputs.append(output)

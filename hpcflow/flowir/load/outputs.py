@@ -76,7 +76,7 @@ def read_interface(item: Located, scopes: WorkflowScopes, outputs: list[KeyOutpu
         shapes, "", at(spec, "inputExtractionMethod"), ("csvColumn", "hookGetInputIds"), None
     )
     properties = []
-    for each in shapes.items(at(top, "propertiesSpec"), "propertiesSpec"):
+    for each in shapes.entries(top, "propertiesSpec"):
         entry = shapes.mapping(each, "a property", ("name", "description", "propertyExtractionMethod"))
         name, method = shapes.text(entry, "name", required=True), at(entry, "propertyExtractionMethod")
         by_name = dict.fromkeys(parsed.name for parsed in scopes.document.outputs) | {

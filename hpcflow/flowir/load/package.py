@@ -46,8 +46,10 @@ class LoadedPackage:
         self.files = PackageFiles(request, findings)
         self.name, self.platform = self.files.name, request.platform or DEFAULT
         self.user = read_user_variables(self.files, Shapes(findings))
-        document, is_dsl = self._read(findings)
-        self.scopes = WorkflowScopes(document, Layer() if is_dsl else self.user, self.files, findings)
+        document = self._read(findings)
+        self.scopes = WorkflowScopes(
+            document, Layer() if document.is_dsl else self.user, self.files, findings
+        )
         resolver = TargetResolver(self.scopes)
         nodes = build_graph(resolver)
         components = ComponentBuilder(resolver, nodes)
@@ -60,7 +62,7 @@ class LoadedPackage:
         self.stage_weights = self._stage_weights(document)
         if not findings.errors:  # otherwise a value may seem unused only because its component has an error
             review_user_values(self.scopes)
-        if not is_dsl:
+        if not document.is_dsl:
             resolve_unused(each.scope for each in self.components)
         self.interface = (
             read_interface(document.interface, self.scopes, self.outputs) if document.interface else None
@@ -71,13 +73,13 @@ class LoadedPackage:
         self.graph = InitialGraph(self.prototypes, self.outputs, self.interface, self.files)
         self.warnings: Sequence[str] = findings.all_warnings()
 
-    def _read(self, findings: LoadFindings) -> tuple[Document, bool]:
-        """Read the workflow file. Returns its document, and whether it is DSL."""
+    def _read(self, findings: LoadFindings) -> Document:
+        """Read the workflow file, as FlowIR or as DSL."""
         files = self.files
         data = read_yaml(files.workflow, files.label, times_as_text=True, report=findings.include)
         top = Located(data, f"{files.label}:1")
-        is_dsl = isinstance(data, Map) and ("entrypoint" in data or "workflows" in data)
-        if is_dsl or (files.standalone and files.workflow.endswith(DSL_FILE)):
+        has_dsl_keys = isinstance(data, Map) and ("entrypoint" in data or "workflows" in data)
+        if has_dsl_keys or (files.standalone and files.workflow.endswith(DSL_FILE)):
             from hpcflow.flowir.load.dsl_reader import DSLReader
 
             if self.platform != DEFAULT:
@@ -86,8 +88,8 @@ class LoadedPackage:
             findings.raise_errors()  # what was lowered wrongly would only bring more, and obscure, errors
         else:
             document = FlowIRReader(Shapes(findings), files.workflow, self.platform).read(top)
-        files.add_declared(document, is_dsl)
-        return document, is_dsl
+        files.add_declared(document)
+        return document
 
     def _stage_weights(self, document: Document) -> list[float]:
         """Each stage's share of the progress. Those with no weight share what the others leave."""

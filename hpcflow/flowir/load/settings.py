@@ -28,7 +28,7 @@ class ComponentSettings:
     """
 
     def __init__(self, parsed: ParsedComponent, scope: VariableScope) -> None:
-        self.parsed, self.scope = parsed, scope
+        self.parsed, self.scope, self.findings = parsed, scope, scope.scopes.findings
         self.valid = True
 
     def where(self, name: str) -> str:
@@ -36,7 +36,7 @@ class ComponentSettings:
 
     def refuse(self, name: str, cause: str, fix: str = "") -> None:
         """Report an error at a field."""
-        self.scope.scopes.findings.error(self.where(name), cause, fix)
+        self.findings.error(self.where(name), cause, fix)
 
     def text(self, name: str) -> Text:
         """A field that may depend on the replica or the iteration."""
@@ -80,7 +80,7 @@ class ComponentSettings:
         except KeyError:
             self.refuse(name, f"{name} cannot depend on the iteration.")
         else:
-            self.scope.scopes.findings.warn(self.where(name), f"every replica gets the largest {name}.")
+            self.findings.warn(self.where(name), f"every replica gets the largest {name}.")
             typed = (self.typed(name, Located(value, self.where(name)), TYPES[name], 0) for value in values)
             return max(typed)
         return None
@@ -124,7 +124,7 @@ def _image(settings: ComponentSettings) -> str:
 
     Packages also name registry images for their other platforms, and those must not be used.
     """
-    ignored = settings.scope.scopes.findings.ignored
+    ignored = settings.findings.ignored
     backend = settings.get("resourceManager.config.backend", "local")
     if backend != "local":
         ignored["resourceManager.config.backend"] = None

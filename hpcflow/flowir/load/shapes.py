@@ -21,6 +21,14 @@ class Shapes(ShapeChecker):
         super().__init__(findings.error)
         self.findings = findings
 
+    def required(self, parent: Map, key: str) -> Located:
+        """The text under a key that must be there."""
+        return Located(self.text(parent, key, required=True), parent.where(key))
+
+    def entries(self, parent: Map, key: str) -> list[Located]:
+        """The items of the list under a key."""
+        return self.items(at(parent, key), key)
+
     def items(self, item: Located, what: str) -> list[Located]:
         values = self.sequence(item, what)
         return [Located(value, values.where(index)) for index, value in enumerate(values)]
@@ -54,6 +62,7 @@ class Shapes(ShapeChecker):
         self.findings.error(item.where, f"{item.value!r} is not a stage.", "Write a number from 0.")
         return 0
 
-    def by_stage(self, item: Located, what: str) -> Iterator[tuple[int, Located]]:
-        stages = self.mapping(item, what)
-        return ((self.stage(Located(key, stages.where(key))), at(stages, key)) for key in stages)
+    def by_stage(self, parent: Map, key: str) -> Iterator[tuple[int, Located]]:
+        """The values of the mapping under a key, whose own keys are stages."""
+        stages = self.section(parent, key)
+        return ((self.stage(Located(name, stages.where(name))), at(stages, name)) for name in stages)

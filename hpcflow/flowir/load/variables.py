@@ -103,7 +103,10 @@ class VariableScope:
         return self.values[owner, name]
 
     def _use(self, name: str, where: str, stack: ResolutionStack) -> Text:
-        """As `_lookup`, but the globals in an open global keep the package's values, as in a closed one."""
+        """The value of a variable that a text uses.
+
+        A global variable always sees the package's values of other globals, even if a component resolves it.
+        """
         package = self.scopes.package
         in_open_global = stack and stack[-1][1] is package and self is not package
         if not (in_open_global and name in package.definitions):
@@ -343,8 +346,8 @@ def resolve_unused(components: Iterable[VariableScope]) -> None:
 
 
 def _is_open(scope: VariableScope, name: str) -> bool:
+    """Whether a variable uses another that its scope lacks."""
+    text, where = scope.definitions[name]
     with suppress(Unresolved):
-        return "%(" in scope.definitions[name].value and scope.leaves_open(
-            name, scope.definitions[name].where
-        )
+        return "%(" in text and scope.leaves_open(name, where)
     return False

@@ -83,8 +83,9 @@ class _ObserverDriver:
 
     def run(self) -> None:
         ctx, replicas = self.ctx, range(self.payload.observer.group.count)
-        ends = [(need.producer, END) for need in needs_of(self.watched, self.payload.iteration, self.place)]
-        ctx.create([self._replay_trigger()])
+        producers = [need.producer for need in needs_of(self.watched, self.payload.iteration, self.place)]
+        ends = [(producer, END) for producer in producers]
+        ctx.create([self._replay_trigger(producers)])
         pause = 0.0
         while True:
             self._wait_for(ends, time.monotonic() + pause)
@@ -105,12 +106,11 @@ class _ObserverDriver:
             ctx.cancel(name)
         self._wait_for(list(self.running.values()), None)
 
-    def _replay_trigger(self) -> Group:
+    def _replay_trigger(self, producers: list[str]) -> Group:
         """An empty child that needs the producers. If one is run again, so are the child and this driver."""
         address = Address(f"{self.payload.address.name}-end", self.payload.address.folder)
-        needs = needs_of(self.watched, self.payload.iteration, self.place)
         group = internal_task(address, "flowir.nothing", None, self.place)
-        return replace(group, needs=tuple(Need(need.producer, control=True) for need in needs))
+        return replace(group, needs=tuple(Need(producer, control=True) for producer in producers))
 
     def _wait_for(self, keys: list[Key], deadline: float | None) -> None:
         """Wait until all these values have come, or until `deadline` on the monotonic clock."""
