@@ -319,7 +319,9 @@ class ShellScript:
             hole.in_assignment = command[-1:] == [word] and _only_assigns(command)
         elif token == "$" and self._bash and self._text.startswith("'", self._at):
             self._read_construct(token + self._next(_BARE_TOKEN), word)
-        elif token in ("'", '"'):
+        elif token == "'":
+            self._read_construct(token, word)
+        elif token == '"':
             word.parts.append("")
             self._read_construct(token, word)
         elif token[0] == "\\":
