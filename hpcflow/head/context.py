@@ -38,6 +38,10 @@ class HeadContext:
         array = self.state.arrays.get(_token_of(job))
         return array is not None and array.shape.local
 
+    def is_own(self, token: str) -> bool:
+        """Whether this head submitted an array, rather than an earlier one."""
+        return token.startswith(f"{self.prefix}{self.epoch}-")
+
     def has_old_format(self, job: JobState | RunnerState) -> bool:
         """Whether an earlier release submitted it, so that it cannot read this head's parcels and values."""
         array = self.state.arrays.get(_token_of(job))

@@ -67,7 +67,7 @@ class HeadCore:
                 self._promises.wake_if_ready(marker.task)
             elif type(marker) is markers.Hello and runner in state.runners:
                 self._detector.runner_started(runner)
-                if not marker.token.startswith(f"{ctx.prefix}{ctx.epoch}-"):
+                if not ctx.is_own(marker.token):
                     self._adopt(runner)
         if any(type(marker) is not markers.Alive for marker in read.markers):
             self._autoscaler.request_review()

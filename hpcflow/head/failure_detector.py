@@ -251,7 +251,9 @@ class FailureDetector:
         """Record a job's end, and stop the run if jobs keep ending before they have started a task."""
         ctx, state = self.ctx, self.state
         wanted = bool(job.id and self.queues.pool_of_shape(state.arrays[job.token].shape).has_work)
-        by_itself = wanted and not (name in ctx.cancelled_jobs or ctx.run_is_over)
+        # An earlier head's runner may have left for lack of parcels, while the run had no head.
+        had_no_head = job.departed and not ctx.is_own(job.token)
+        by_itself = wanted and not (had_no_head or name in ctx.cancelled_jobs or ctx.run_is_over)
         ctx.record(JobEnded(job.token, job.index, by_itself))
         ctx.forget_cancellation(name)
         self.jobs_ended += bool(job.id) and not ctx.is_local(job)

@@ -31,7 +31,7 @@ class HeadObserver(Protocol):
     def tick(self, scheduler_error: str) -> float:
         """Show progress and the scheduler's last error. Returns the seconds until the next call."""
 
-    def heard(self, markers: list[Marker]) -> None:
+    def relay(self, markers: list[Marker]) -> None:
         """Relay what tasks have printed."""
 
 
@@ -115,7 +115,7 @@ class Head:
 
     def _markers_read(self, read: MarkersRead) -> None:
         self.core.markers_read(read)
-        self.observer.heard(read.markers)
+        self.observer.relay(read.markers)
         if read.runner in self.state.runners and self.ctx.is_local(self.state.runners[read.runner]):
             self._local_marker_at = self.ctx.now
 

@@ -97,5 +97,5 @@ def read_runner(layout: Layout, state: RunState, name: str) -> MarkersRead | Non
 def unread_markers(layout: Layout, state: RunState) -> Iterator[MarkersRead]:
     """The markers that no head has read. Apply each batch before asking for the next."""
     for name in os.listdir(layout.runners):
-        while name not in state.departed and (heard := read_runner(layout, state, name)):
-            yield heard
+        while name not in state.departed and (read := read_runner(layout, state, name)):
+            yield read

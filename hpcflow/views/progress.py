@@ -68,7 +68,7 @@ class ProgressDisplay:
                 say(f"[{format_time(round(elapsed))}] {line}")
         return self._live.update(elapsed)
 
-    def heard(self, markers: list[Marker]) -> None:
+    def relay(self, markers: list[Marker]) -> None:
         """Relay what steps print, and say when the first few start and end."""
         for marker in markers:
             if self._events_left and isinstance(marker, Started | Printed | Finished):

@@ -11,6 +11,7 @@ from hpcflow.head.context import HeadContext
 from hpcflow.head.core import HeadCore
 from hpcflow.head.journal_writer import JournalWriter, Superseded
 from hpcflow.instance import journal, markers, messages, timing
+from hpcflow.instance.layout import FORMAT
 from hpcflow.instance.manifest import create_instance
 from hpcflow.site.model import Shape, Site
 from hpcflow.state.apply import apply
@@ -103,6 +104,21 @@ def test_a_delivery_from_a_replaced_head_does_not_make_a_wait_seem_endless():
         journal.MarkersRead(RUNNER, 0, [markers.Blocked(0, [key], seen=99, indefinite=True)]),
     )
     assert not [record for record in core.decide()[0] if isinstance(record, journal.Rejected)]
+
+
+def test_runners_that_left_while_the_run_had_no_head_do_not_fail_it():
+    records = []
+    for token in ("hf-1-1", "hf-1-2", "hf-1-3"):
+        lines = [markers.Hello(token, 0, token, "node", 0), markers.Leaving("idle", 0)]
+        records += [
+            journal.Submitting(token, Shape(), count=1, runners=1, time=0, at=0, format=FORMAT),
+            journal.Submitted(token, [token]),
+            journal.MarkersRead(f"{token}.0.a", 0, lines),
+        ]
+    core = head_of(*records)
+    turn(core, 0)
+    assert not core.state.stopping
+    assert [job.token for job in core.state.jobs.values()] == ["hf-2-1"]
 
 
 def test_the_jobs_of_an_earlier_format_are_replaced():
