@@ -44,7 +44,7 @@ def take_over(layout: Layout) -> Session:
                 break
             time.sleep(0.2)
     session = Session(layout, manifest)
-    if not session.state.defined_at:
+    if not session.state.site_when_defined:
         raise InputError(
             Problem(f"{shown_path(layout.root)} was cut short before it began.", "Submit it again.")
         )

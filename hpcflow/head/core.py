@@ -50,7 +50,7 @@ class HeadCore:
     def markers_read(self, read: MarkersRead) -> None:
         ctx, state, runner = self.ctx, self.state, read.runner
         self._detector.heard_from(runner)
-        lines = self._worth_recording(runner, read.markers)
+        lines = self._markers_that_count(runner, read.markers)
         self._note_durations(lines)
         ctx.record(MarkersRead(runner, read.offset, lines))
         if runner in state.runners and state.runners[runner].has_stray:
@@ -128,7 +128,7 @@ class HeadCore:
         if self.ctx.has_old_format(self.state.runners[runner]):
             self.ctx.ask_to_leave(runner)
 
-    def _worth_recording(self, runner: str, lines: list[markers.Marker]) -> list[markers.Marker]:
+    def _markers_that_count(self, runner: str, lines: list[markers.Marker]) -> list[markers.Marker]:
         """Leave out what tasks print, which is in their files already, and what cannot be trusted.
 
         After a stray claim, a marker could be about either head's attempt of a task, and the other head

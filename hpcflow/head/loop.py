@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from hpcflow.backend import Backend
+from hpcflow.graph.values import Value
 from hpcflow.head.context import HeadContext
 from hpcflow.head.core import HeadCore
 from hpcflow.head.driver import Driver
@@ -18,6 +19,7 @@ from hpcflow.head.journal_writer import JournalWriter
 from hpcflow.head.log_reader import LogReader
 from hpcflow.instance import timing
 from hpcflow.instance.journal import MarkersRead
+from hpcflow.instance.layout import FORMAT
 from hpcflow.instance.markers import Marker
 from hpcflow.util.errors import HpcflowError
 from hpcflow.util.host import this_machine
@@ -59,6 +61,14 @@ class Head:
         self.core = HeadCore(self.ctx, PASS_BACKLOG) if once else HeadCore(self.ctx)
         self.logs = LogReader(journal.layout, self.ctx, self._markers_read)
         self.driver = Driver(self.core, journal, self.logs, backend, env)
+        # Outputs that an earlier release stored, of tasks that will be replayed and set them again.
+        self._old_outputs = {
+            (node.first, name): value
+            for node in self.state.graph.nodes
+            if node.open
+            for name, value in node.values.items()
+            if isinstance(value, Value) and value.format < FORMAT
+        }
         self._signal_fd = -1
         self._signals: list[int] = []
 
@@ -114,6 +124,10 @@ class Head:
             self.driver.carry_out(instructions)
 
     def _markers_read(self, read: MarkersRead) -> None:
+        if self._old_outputs:
+            from hpcflow.instance.migration.values import keep_unchanged_outputs
+
+            keep_unchanged_outputs(self.journal.layout.root, self._old_outputs, read.markers)
         self.core.markers_read(read)
         self.observer.relay(read.markers)
         if read.runner in self.state.runners and self.ctx.is_local(self.state.runners[read.runner]):

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from hpcflow.graph.model import REPLICA_MASK
-from hpcflow.graph.values import END, Delivered, Key, Missing, walk_promises
+from hpcflow.graph.values import END, Delivered, Key, Missing, Value, walk_promises
 from hpcflow.head.context import HeadContext
 from hpcflow.head.instructions import Send
 from hpcflow.instance.journal import Orphaned, Rejected, Woken
-from hpcflow.instance.messages import Deliver
+from hpcflow.instance.layout import FORMAT
+from hpcflow.instance.messages import Deliver, Kill
 from hpcflow.state.run_state import WatchedKeys
 from hpcflow.state.task_graph import DONE
 
@@ -95,8 +96,12 @@ class Promises:
         self._sent[task] = (watch, max(latest, self._latest_sent(task)))
         if task in state.parcel_of:
             runner = state.parcel_of[task].runner
-            if not self.ctx.has_old_format(state.runners[runner]):  # that one will park the task
-                self.ctx.do(Send(runner, Deliver(task, values, watch.number, state.attempt_of(task))))
+            # An earlier release's runner cannot unpack newer values, so its task is replayed on one of ours.
+            unreadable = self.ctx.has_old_format(state.runners[runner]) and any(
+                isinstance(value, Value) and value.format == FORMAT for _, value in values
+            )
+            delivery = Deliver(task, values, watch.number, state.attempt_of(task))
+            self.ctx.do(Send(runner, Kill([task]) if unreadable else delivery))
         elif task in state.parked:
             self.wake_if_ready(task)
 
@@ -113,9 +118,9 @@ class Promises:
         blocked = self.state.blocked.get(task)
         if blocked is None or not blocked.indefinite:
             return False
-        if not all(self._first_lacking(key) for key in blocked.keys):
-            return False
-        return bool(blocked.keys and task in self.state.parked) or blocked.seen >= self._latest_sent(task)
+        if blocked.keys and task in self.state.parked:
+            return all(map(self._first_lacking, blocked.keys))
+        return blocked.seen >= self._latest_sent(task)
 
     def is_waiting(self, task: int) -> bool:
         """Whether a task has lent its slot, and nothing has been sent to it since."""
@@ -126,6 +131,9 @@ class Promises:
         """Fail one task of a circle of waits, if no task can ever move. Call only when none is ready."""
         state, graph = self.state, self.graph
         if not graph.open or graph.cancel_requested or not all(map(self._is_stuck, state.parcel_of)):
+            return
+        # A delivery from a replaced head can make a task seem to have seen all of ours.
+        if not all(self._first_lacking(key) for task in state.parcel_of for key in state.blocked[task].keys):
             return
         unconfirmed = (node for node in graph.nodes if node.unconfirmed and node.open)
         if orphans := [t for n in unconfirmed if graph.state_of(n.parent) >= DONE for t in graph.tasks_of(n)]:

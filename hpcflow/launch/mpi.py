@@ -50,7 +50,7 @@ class Share(NamedTuple):
     nodes: int = 1
     packed: bool = False  # it shares a whole node with other tasks
     cores: Sequence[int] = (0,)  # if so its own, numbered from 0
-    of: int = 1  # out of so many on the node
+    node_cores: int = 1
 
 
 def choose(site: Site, resources: Resources, env: Mapping[str, str]) -> str:
@@ -102,7 +102,7 @@ def launcher_words(
         if gpus := [f"{name}={env[name]}" for name in GPU_VARIABLES if name in env]:
             words += ["/usr/bin/env", *gpus]
         if taskset := which("taskset", os.environ):
-            processors = processors_of(share.cores, share.of, _cores())
+            processors = processors_of(share.cores, share.node_cores, _cores())
             words += [taskset, "--cpu-list", ",".join(map(str, processors))]
     return ["/usr/bin/env", *unset, *assignments, *variables, *words]
 

@@ -118,7 +118,8 @@ def _run_lines(software: Software, folder: str, run: RunSetup) -> bytes:
         if not os.path.exists(f"{scratch}/after"):
             what = "its set-up"
             with contextlib.suppress(OSError, ValueError, IndexError), open(f"{scratch}/failed") as failed:
-                what = lines[int(failed.read()) - "\n".join(opening).count("\n") - 3][1]
+                above = "\n".join([*opening, checked[0]]).count("\n") + 1  # the user's first line
+                what = lines[int(failed.read()) - 1 - above][1]
             raise HpcflowError(f"its software is not ready: {what} failed.\n{printed}".rstrip())
         (limits_before, before), (limits, after) = (
             _read(f"{scratch}/{name}") for name in ("before", "after")

@@ -86,7 +86,7 @@ class SlotUse:
 
     def __init__(self, slot: Slot, depth: int) -> None:
         self.slot, self.depth = slot, depth
-        self.share_at = NEVER  # while the slot is lent but wanted back: when to go on without it
+        self.stop_waiting_at = NEVER  # while the slot is lent but wanted back: when to go on without it
 
 
 class RunnerCore:
@@ -198,21 +198,24 @@ class RunnerCore:
         self._claim_next()
 
     def reported(self, run: ParcelRun, report: Report) -> None:
+        if run.phase is CLOSED:  # a thread that a task left behind may go on reporting
+            return
         run.reported(report, self.now)
         if run.phase is CLOSED:
             self._forget(run)
 
     def worker_died(self, run: ParcelRun, seen: Outcome, oom_killed: bool) -> None:
-        run.worker_died(seen, oom_killed, self.now)
-        self._forget(run)
+        if run.phase is not CLOSED:
+            run.worker_died(seen, oom_killed, self.now)
+            self._forget(run)
 
     def decide(self) -> None:
         """Add what is due to `instructions`. If that leaves none, nothing is due before `wake_at`."""
         now, due = self.now, self._tick_runs()
         looking = now >= self._look_at
         # A busy runner reads its inbox seldom, unless one of its tasks may have a delivery there.
-        curious = self._notified or self._lending or not self.is_busy
-        if now >= self._inbox_due_at or (looking and curious and not self._inbox_is_fresh):
+        expects_messages = self._notified or self._lending or not self.is_busy
+        if now >= self._inbox_due_at or (looking and expects_messages and not self._inbox_is_fresh):
             self._inbox_read_at, self._inbox_is_fresh = now, True
             self.rate_limit.spend(timing.READ, now)
             self.instructions.append(ReadInbox())
@@ -343,11 +346,11 @@ class RunnerCore:
         elif wait_is_over:
             # The borrower may run for hours, so the two then share the cores, though never a GPU.
             if not use.slot.gpus:
-                use.share_at = min(use.share_at, self.now + timing.SLOT_SHARING_DELAY)
-            if self.now < use.share_at:
-                return use.share_at
+                use.stop_waiting_at = min(use.stop_waiting_at, self.now + timing.SLOT_SHARING_DELAY)
+            if self.now < use.stop_waiting_at:
+                return use.stop_waiting_at
         if wait_is_over:
-            use.share_at = NEVER
+            use.stop_waiting_at = NEVER
             run.resume(self.now)
         return NEVER
 

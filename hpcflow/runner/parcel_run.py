@@ -22,12 +22,12 @@ class Phase(Enum):
     BETWEEN_TASKS = "the worker has not started the next task"
     RUNNING = "a task is running"
     WAITING = "a task waits for a value, and its slot may be lent"
-    STOPPING = "the runner is ending the task, and no other will start"
+    STOPPING = "the runner is ending the worker, with its task"
     CLOSED = "every task has ended or was returned"
 
 
 BETWEEN_TASKS, RUNNING, WAITING, STOPPING, CLOSED = Phase
-# Where each phase may lead. Reports that were on their way when a task was stopped leave it STOPPING.
+# Where each phase may lead. Reports that were on their way when a worker was stopped leave it STOPPING.
 TRANSITIONS = {
     BETWEEN_TASKS: (RUNNING, STOPPING, CLOSED),
     RUNNING: (BETWEEN_TASKS, WAITING, STOPPING),
@@ -95,8 +95,7 @@ class ParcelRun:
         self._all_revoked = False
         self._overrun_at = now + 2 * parcel.span
         self._to_cancel: set[int] = set()
-        self._tainted = False  # the worker has been signalled, or is unfit for another parcel
-        self._stopped_for: Reason = "ok"
+        self._stopped_for: Reason = "ok"  # also if only a program was stopped, and its task goes on
         self._kill_at = NEVER
         # Of the current task.
         self._started_at = self._waiting_since = now
@@ -124,6 +123,9 @@ class ParcelRun:
             if report.checkpoint or self.parcel.items[self._index].discard_checkpoint:
                 self._flush_unreported()
         elif type(report) is markers.Finished:
+            # A worker that was spared has classified the stop itself, and let the workflow's rules see it.
+            stopped_for = self._stopped_for if self.phase is STOPPING else "ok"
+            report.outcome = classify(report.outcome, stopped_for=stopped_for, warned_of=self._warned_of)
             self._finish(report)
         elif type(report) is ParcelDone:
             self._close(report.tainted)
@@ -144,10 +146,12 @@ class ParcelRun:
         self._return([task for task in tasks if task in self.indexes], round(behind, 3))
 
     def worker_died(self, seen: Outcome, oom_killed: bool, now: float) -> None:
-        self._tainted = True
         if self.current:
+            seen = classify(
+                seen, stopped_for=self._stopped_for, warned_of=self._warned_of, oom_killed=oom_killed
+            )
             seconds = round(now - self._started_at, 3)
-            self._finish(markers.Finished(self.current.task, self.current.at, seconds, seen), oom_killed)
+            self._finish(markers.Finished(self.current.task, self.current.at, seconds, seen))
         self._close(tainted=True)
 
     # Events from the runner
@@ -189,7 +193,7 @@ class ParcelRun:
         """Do what has come due, and return when to call again."""
         if now >= self._kill_at:
             self._kill_at = NEVER
-            self._do(StopTask(self, self._stopped_for, signal.SIGKILL, self._tainted))
+            self._do(StopTask(self, self._stopped_for, signal.SIGKILL, self.phase is STOPPING))
         if not self.current:
             return self._kill_at
         due = NEVER
@@ -204,7 +208,7 @@ class ParcelRun:
             due = min(due, self._overrun_at)
         if self.phase is WAITING and not self.can_resume(now):
             due = min(due, self._timeout_at)
-        if self.phase is not STOPPING:
+        if self._stopped_for == "ok":
             due = min(due, self._enforce_limits(now))
         return min(due, self._kill_at)
 
@@ -275,17 +279,12 @@ class ParcelRun:
         """Send SIGTERM, or `gently` nothing, and SIGKILL later."""
         wait = max(timing.KILL_WAIT, self.parcel.resources.signal_seconds if gently else 0)
         self._kill_at = min(self._kill_at, now + (0 if self.phase is WAITING else wait))
-        self._enter(STOPPING)
         self._stopped_for = reason
-        self._tainted |= worker_too
+        if worker_too:
+            self._enter(STOPPING)
         self._do(StopTask(self, reason, 0 if gently else signal.SIGTERM, worker_too))
 
-    def _finish(self, marker: markers.Finished, oom_killed: bool = False) -> None:
-        # A worker that was spared has classified the stop itself, and let the workflow's rules see it.
-        stopped_for = self._stopped_for if self._tainted else "ok"
-        marker.outcome = classify(
-            marker.outcome, stopped_for=stopped_for, warned_of=self._warned_of, oom_killed=oom_killed
-        )
+    def _finish(self, marker: markers.Finished) -> None:
         self._enter(BETWEEN_TASKS)
         del self.indexes[marker.task]
         self._report(marker)
@@ -295,7 +294,7 @@ class ParcelRun:
 
     def _close(self, tainted: bool) -> None:
         # After a stop, what ignored SIGTERM goes with the worker.
-        self._do(ReleaseWorker(self, reusable=not (tainted or self.phase is STOPPING)))
+        self._do(ReleaseWorker(self, reusable=not (tainted or self._stopped_for != "ok")))
         self._enter(CLOSED)
         self.current = None
         self._return(list(self.indexes))

@@ -20,7 +20,6 @@ from hpcflow.instance.markers import Finished, Printed
 from hpcflow.runner.core import RenewLease, RunnerCore, StartParcel
 from hpcflow.runner.outcomes import outcome_of_death
 from hpcflow.runner.parcel_run import (
-    CLOSED,
     ParcelRun,
     ReleaseWorker,
     ResumeTask,
@@ -254,9 +253,8 @@ class WorkerPool:
             pass
         self._read_printed(worker, 1)
         self._read_printed(worker, 2)
-        if worker.run.phase is not CLOSED:
-            seen = outcome_of_death(status)
-            self._core.worker_died(worker.run, seen, seen.reason == "killed" and self._job.oom.has_struck())
+        seen = outcome_of_death(status)
+        self._core.worker_died(worker.run, seen, seen.reason == "killed" and self._job.oom.has_struck())
 
     def _fork(self, reuse_key: object) -> WorkerProcess:
         others = [*self._runners_fds, *(fd for worker in self._by_pid.values() for fd in worker.descriptors)]

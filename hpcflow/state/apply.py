@@ -32,7 +32,7 @@ def apply(state: RunState, record: Record) -> None:
 
 
 def _head_started(state: RunState, record: journal.HeadStarted) -> None:
-    state.settings = record.settings
+    state.settings, state.format = record.settings, record.format
     state.began = state.began or record.at
     state.successor = None
 
@@ -43,12 +43,12 @@ def _head_queued(state: RunState, record: journal.HeadQueued) -> None:
 
 def _defined(state: RunState, record: journal.Defined) -> None:
     groups = upgrade_groups(record.groups)
-    if state.defined_at:
-        state.invalidator.change_site(state.defined_at, state.settings.site)
+    if state.site_when_defined:
+        state.invalidator.change_site(state.site_when_defined, state.settings.site)
         state.invalidator.update(groups)
     elif groups:
         state.invalidator.create(groups, NO_PARENT)
-    state.defined_at = state.settings.site
+    state.site_when_defined = state.settings.site
 
 
 def _reopened(state: RunState, record: journal.Reopened) -> None:
@@ -223,7 +223,7 @@ def _output(state: RunState, marker: markers.OutputSet) -> None:
     if task in graph.cancel_requested:
         return
     if isinstance(earlier, Value):
-        if _is_same(earlier, value):
+        if (earlier.data, earlier.blob, earlier.needs) == (value.data, value.blob, value.needs):
             return
         if _is_in_use(state, node):
             node.outputs_diverged = True  # the first attempt's outputs stand, if it set them all
@@ -238,14 +238,6 @@ def _output(state: RunState, marker: markers.OutputSet) -> None:
         reject(state, task, why)
         return
     graph.set_output(task, marker.name, value)
-
-
-def _is_same(earlier: Value, later: Value) -> bool:
-    if earlier.format == later.format:
-        return (earlier.data, earlier.blob, earlier.needs) == (later.data, later.blob, later.needs)
-    from hpcflow.instance.migration.values import is_same_output
-
-    return is_same_output(earlier, later)
 
 
 def _is_in_use(state: RunState, node: GraphNode) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hpcflow.graph.model import MAX_TASKS, REPLICA_MASK, Group
 from hpcflow.graph.values import END, Missing
+from hpcflow.instance.migration.records import keeps_cancellations
 from hpcflow.site.model import Site
 from hpcflow.site.placement import apply_site_rules
 from hpcflow.state.retries import RetryState
@@ -31,7 +32,10 @@ class Invalidator:
     Its indexes of children and consumers are made on first use, since most runs need none.
     """
 
-    def __init__(self, graph: TaskGraph, retry_states: dict[int, RetryState]) -> None:
+    def __init__(
+        self, graph: TaskGraph, retry_states: dict[int, RetryState], format: Callable[[], int]
+    ) -> None:
+        self._format = format
         self.graph, self.retry_states = graph, retry_states
         self.changes: list[tuple[str, str]] = []  # for the user: what runs again, and why
         self._needs_rebuild = False
@@ -249,8 +253,8 @@ class Invalidator:
         for each in confirmed:
             each.unconfirmed = False
             # A cancellation stands if the task that asked for it is not replayed.
-            if each.cancelled_by is not None and self.graph.state_of(each.cancelled_by) == DONE:
-                each.failure_allowed = True
+            if each.cancelled_by is not None and keeps_cancellations(self._format()):
+                each.failure_allowed |= self.graph.state_of(each.cancelled_by) == DONE
             if not each.open:  # it will not be replayed, so its children stand
                 confirmed += (child for child in self._all_children(each) if child.unconfirmed)
         return confirmed

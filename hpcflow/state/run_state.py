@@ -10,6 +10,7 @@ from hpcflow.graph.resources import Resources
 from hpcflow.graph.values import Key
 from hpcflow.instance import journal, markers
 from hpcflow.instance.journal import Ending, RunSettings
+from hpcflow.instance.layout import FORMAT
 from hpcflow.site.model import Site
 from hpcflow.site.placement import apply_site_rules
 from hpcflow.state.invalidation import Invalidator
@@ -69,8 +70,9 @@ class RunState(Struct, dict=True):
 
     graph: TaskGraph = field(default_factory=TaskGraph)
     settings: RunSettings = field(default_factory=lambda: RunSettings(site=Site()))
+    format: int = FORMAT  # of the journal that is being applied, whose head followed that format's rules
     began: float = 0
-    defined_at: Site | None = None  # the site as it was when the workflow was last read
+    site_when_defined: Site | None = None  # the site as it was when the workflow was last read
     stopping: journal.Stopping | None = None
     ended: journal.Ended | None = None
     retry_states: dict[int, RetryState] = field(default_factory=dict)
@@ -94,7 +96,7 @@ class RunState(Struct, dict=True):
     idle: float = 0  # core-seconds
 
     def __post_init__(self) -> None:
-        self.invalidator = Invalidator(self.graph, self.retry_states)
+        self.invalidator = Invalidator(self.graph, self.retry_states, lambda: self.format)
         self.parcel_of = {task: parcel for parcel in self.parcels.values() for task in parcel.tasks}
 
     def resources_of(self, task: int) -> Resources:

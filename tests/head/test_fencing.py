@@ -6,6 +6,7 @@ import pytest
 
 from hpcflow.backend import Queue
 from hpcflow.graph.model import GROUP_SHIFT, Group
+from hpcflow.graph.values import Value
 from hpcflow.head import instructions
 from hpcflow.head.context import HeadContext
 from hpcflow.head.core import HeadCore
@@ -131,6 +132,27 @@ def test_the_jobs_of_an_earlier_format_are_replaced():
     assert instructions.Send("hf-1-1.0.a", messages.Leave()) in done
     assert instructions.Cancel(False, ["running", "pending"], pending_only=True) in done
     assert any(isinstance(instruction, instructions.Submit) for instruction in done)
+
+
+@pytest.mark.parametrize(("format", "message"), [(1, messages.Deliver), (FORMAT, messages.Kill)])
+def test_a_parent_on_an_earlier_releases_runner_gets_what_it_can_read_or_is_replayed(format, message):
+    child, key = 1 << GROUP_SHIFT, ("child", "x")
+    parents = [
+        markers.Claimed("parent"),
+        markers.Created(0, [Group("child", "")]),
+        markers.Watching(0, [key], 1),
+    ]
+    core = head_of(
+        journal.Submitting("hf-2-1", Shape(), count=1, runners=1, time=0, at=0, format=1),
+        journal.Published("parent", [0]),
+        journal.MarkersRead(RUNNER, 0, [HELLO, *parents]),
+        journal.Published("child", [child]),
+        journal.MarkersRead(
+            RUNNER, 0, [markers.Claimed("child"), markers.OutputSet(child, "x", Value(format=format))]
+        ),
+    )
+    sent = [type(each.message) for each in core.decide()[1] if isinstance(each, instructions.Send)]
+    assert sent == [messages.Adopted, messages.Leave, message]
 
 
 @pytest.fixture

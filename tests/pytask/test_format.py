@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 import hpcflow
 import hpcflow.branching as tb
@@ -18,6 +19,7 @@ from hpcflow.branching.arguments import plain
 from hpcflow.branching.roots import NamedItem, with_packed_arguments
 from hpcflow.branching.tasks import find_target
 from hpcflow.graph.values import Value
+from hpcflow.instance.blobs import store_blob
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.migration import values as format_1
 from hpcflow.pytask import stored_names
@@ -157,30 +159,29 @@ def test_a_format_1_pickle_may_import_a_module_that_has_gone():
 def test_an_unchanged_output_is_the_same_in_both_formats(expression):
     for other in HASHED[:5]:
         new = pack(ROOT, evaluate(other))
-        assert format_1.is_same_output(RECORDED.cases[expression].value, new) == (other == expression)
+        assert format_1.is_same_output(ROOT, RECORDED.cases[expression].value, new) == (other == expression)
 
 
 def test_a_changed_output_is_not_the_same(tmp_path):
     old = RECORDED.cases[HASHED[0]].value
     a, b, again, text = evaluate(HASHED[0])
     for changed in (a, b, again, text), [a, b, a, text], [a, b, str(a), text], [a, [b], again, text]:
-        assert not format_1.is_same_output(old, pack(ROOT, changed))
-    assert not format_1.is_same_output(Value(b"3"), pack(ROOT, 3))
+        assert not format_1.is_same_output(ROOT, old, pack(ROOT, changed))
+    assert not format_1.is_same_output(ROOT, Value(b"3"), pack(ROOT, 3))
 
     def output(text):
         (tmp_path / "file").write_text(text)
         return pack(str(tmp_path), File(tmp_path / "file"), True, Producer("main", str(tmp_path)))
 
-    assert not format_1.is_same_output(output("short"), output("longer"))
+    assert not format_1.is_same_output(str(tmp_path), output("short"), output("longer"))
 
 
-def test_large_outputs_are_the_same_only_if_their_listings_tell_all():
-    def same(**fields):
-        new = Value(blob="new", format=2, **fields)
-        return format_1.is_same_output(Value(blob="old", json_blob="listing", needs=new.needs), new)
+def test_large_outputs_are_compared_too(tmp_path):
+    root, old = str(tmp_path), RECORDED.cases[HASHED[0]].value
 
-    needs = (("main.A", "y"),)
-    assert same(json_blob="listing", needs=needs)
-    assert not same(json_blob="another", needs=needs)
-    assert not same(json_blob="listing")
-    assert not same(json_blob="listing", needs=needs, paths=b"/instance/file")
+    def in_a_blob(value):
+        return replace(value, data=b"", blob=store_blob(root, [value.data]))
+
+    for other in HASHED[:2]:
+        new = in_a_blob(pack(ROOT, evaluate(other)))
+        assert format_1.is_same_output(root, in_a_blob(old), new) == (other == HASHED[0])

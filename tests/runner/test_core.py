@@ -12,7 +12,7 @@ from hpcflow.instance import markers, messages, timing
 from hpcflow.instance.messages import Parcel, ParcelName, RunnerConfig, TaskSpec
 from hpcflow.runner import core, parcel_run
 from hpcflow.runner.parcel_run import Phase
-from hpcflow.runner.protocol import ParcelDone, SharedFlags, Wait
+from hpcflow.runner.protocol import ParcelDone, Resume, SharedFlags, Wait
 from hpcflow.runner.worker import admitted_tasks
 from hpcflow.site.model import Shape, Site
 from hpcflow.util.units import NEVER
@@ -170,8 +170,26 @@ def test_an_idle_runner_parks_its_waiting_tasks_and_leaves(job):
     assert job.core.is_finished and job.core.why_leaving == "idle"
 
 
-def test_a_wait_by_a_thread_that_outlived_its_task_harms_nothing(job):
+def test_a_task_whose_program_ran_out_of_time_can_still_wait(job):
+    parcel = parcel_of(0, time=60)
+    parcel.groups[0].spawns = True
+    job.start(parcel)
+    job.turn(60)
+    assert job.sent == [("time", signal.SIGTERM, False)]
+    job.turn(61, wait_for_a_value(0))
+    job.inbox.append(messages.Deliver(0, [], answered=1, attempt=1))
+    job.turn(65)
+    assert (job.run.phase, job.sent[-1]) == (Phase.RUNNING, (Resume([messages.Deliver(0, [], 1, 1)]),))
+    job.turn(66, markers.Finished(0, 0, 66), ParcelDone())
+    job.turn(68)
+    assert [marker.outcome for marker in job.wrote(markers.Finished)] == [Outcome()]
+    assert job.sent[-1] == (False,), "the worker is not reused"
+
+
+def test_reports_from_a_thread_that_outlived_its_task_harm_nothing(job):
     job.start(parcel_of(0))
-    job.turn(1, markers.Finished(0, 0, 1), wait_for_a_value(0), ParcelDone(tainted=True))
+    job.turn(
+        1, markers.Finished(0, 0, 1), wait_for_a_value(0), ParcelDone(tainted=True), markers.Created(0, [])
+    )
     assert job.run.phase is Phase.CLOSED
     assert [marker.outcome for marker in job.wrote(markers.Finished)] == [Outcome()]

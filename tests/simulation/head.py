@@ -7,6 +7,7 @@ from hpcflow.head import instructions as do
 from hpcflow.head.context import HeadContext
 from hpcflow.head.core import HeadCore
 from hpcflow.instance import journal, markers, timing
+from hpcflow.instance.layout import FORMAT
 from hpcflow.instance.logs import decode_prefix, encode_lines
 from hpcflow.state.apply import apply
 from hpcflow.state.run_state import RunState
@@ -26,7 +27,7 @@ class Head:
 
     def __init__(self, world, records=()):
         self.world = world
-        world.journal += encode_lines([journal.HeadStarted("", 0, world.settings), *records])
+        world.journal += encode_lines([journal.HeadStarted("", 0, world.settings, format=FORMAT), *records])
         snapshot, offset = world.snapshot
         self.state = replay(msgspec.json.decode(snapshot, type=RunState), world.journal[offset:])
         world.epoch += 1

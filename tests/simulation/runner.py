@@ -154,8 +154,6 @@ class Runner:
         runner.advance_to(world.now)
         while self.pipe:
             worker, event = self.pipe.popleft()
-            if worker.run.phase is parcel_run.CLOSED:
-                continue
             if isinstance(event, Outcome):
                 runner.worker_died(worker.run, event, oom_killed=False)
             else:

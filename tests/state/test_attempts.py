@@ -5,9 +5,10 @@ import pytest
 from hpcflow.graph.model import GROUP_SHIFT, Group, Need
 from hpcflow.graph.outcomes import LOST, SUCCESS
 from hpcflow.instance import journal, markers
+from hpcflow.instance.layout import FORMAT
 from hpcflow.state.apply import apply
 from hpcflow.state.run_state import RunState
-from hpcflow.state.task_graph import DONE, READY, WAITING
+from hpcflow.state.task_graph import CANCELLED, DONE, READY, WAITING
 from hpcflow.state.validate import validate_state
 
 PRODUCER, CONSUMER = 0, 1 << GROUP_SHIFT
@@ -57,3 +58,28 @@ def test_the_check_of_invariants_notices_a_task_that_nobody_holds(chain):
     chain.release(PRODUCER)
     with pytest.raises(AssertionError, match="held by nobody"):
         validate_state(chain)
+
+
+@pytest.mark.parametrize(("format", "reopened"), [(1, READY), (FORMAT, CANCELLED)])
+def test_a_journal_is_read_by_the_rules_of_its_own_format(format, reopened):
+    """A head of format 1 ran a cancelled grandchild after an update, and its journal holds that attempt."""
+    root, middle, leaf = (Group(name, "", grows=True) for name in ("root", "middle", "leaf"))
+    state = RunState()
+    apply(state, journal.HeadStarted("", 0, state.settings, format=format))
+    apply(state, journal.Defined([root]))
+    hear(state, markers.Hello("token", 0, "1", "host", 0))
+
+    def run(task, *lines):
+        apply(state, journal.Published("parcel", [task]))
+        hear(state, markers.Claimed("parcel"), *lines, markers.Finished(task, 0, 1))
+
+    run(0, markers.Created(0, [middle]))
+    run(
+        1 << GROUP_SHIFT,
+        markers.Created(1 << GROUP_SHIFT, [leaf]),
+        markers.Cancelling(1 << GROUP_SHIFT, "leaf"),
+    )
+    apply(state, journal.Defined([root]))
+    run(0, markers.Created(0, [middle]))
+    apply(state, journal.Reopened())
+    assert state.graph.state_of(2 << GROUP_SHIFT) == reopened

@@ -1,4 +1,4 @@
-"""Reading the journal of an instance of format 1: its entries' names, and its site."""
+"""Reading the journal of an instance of format 1: its entries' names, its site and its rules."""
 
 from __future__ import annotations
 
@@ -49,6 +49,15 @@ def upgrade_groups(groups: list[Group]) -> list[Group]:
     for group in groups:
         group.entry = _ENTRIES.get(group.entry, group.entry)
     return groups
+
+
+def keeps_cancellations(format: int) -> bool:
+    """Whether a child that its parent cancelled may stay cancelled when an update replays a task above both.
+
+    A head of format 1 failed the run instead, and ran the child at the next resume. Its journal goes on
+    from there, so it must be read by its own rule.
+    """
+    return format > 1
 
 
 def decode_head_started(line: bytes) -> HeadStarted:

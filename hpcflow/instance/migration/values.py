@@ -12,13 +12,16 @@ import io
 import os
 import pickle
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import IO, Any
 
-from hpcflow.graph.model import NULL
+from msgspec.structs import replace
+
 from hpcflow.graph.values import Value
 from hpcflow.instance.blobs import blob_path
+from hpcflow.instance.markers import Marker, OutputSet
+from hpcflow.util.errors import HpcflowError
 
 # The stored name of each definition, by the module below `hpcflow` and the name that it had in format 1.
 _STORED_NAMES = {
@@ -120,7 +123,7 @@ def scan_for_paths(root: str, value: Value) -> list[str]:
     import pickletools
 
     paths: list[str] = []
-    with open(blob_path(root, value.blob), "rb") if value.blob else io.BytesIO(value.data) as file:
+    with _open(root, value) as file:
         _read_buffer_names(file)
         with contextlib.suppress(ValueError):  # not a pickle
             joined = ""  # a pathlib.Path is pickled as its parts
@@ -134,29 +137,32 @@ def scan_for_paths(root: str, value: Value) -> list[str]:
     return paths
 
 
-def is_same_output(old: Value, new: Value) -> bool:
+def keep_unchanged_outputs(
+    root: str, old_outputs: Mapping[tuple[int, str], Value], lines: list[Marker]
+) -> None:
+    """Where a marker sets an output to the value that it had in format 1, put that very value in the marker.
+
+    The state compares bytes, and would take the output for a changed one. `old_outputs` is by task and name.
+    """
+    for marker in lines:
+        if isinstance(marker, OutputSet) and (old := old_outputs.get((marker.task, marker.name))):
+            marker.value = replace(old) if is_same_output(root, old, marker.value) else marker.value
+
+
+def is_same_output(root: str, old: Value, new: Value) -> bool:
     """Whether a task that ran again has set an output to the value that it had in format 1.
 
     The bytes differ wherever the pickle names one of our classes. In doubt, the answer is False.
     """
     if old.needs != new.needs:
         return False
-    if (old.data, old.blob) == (new.data, new.blob):
-        return True
-    if new.format == 1:
-        return False
-    if old.blob or new.blob:
-        # Only the listings can be compared. They show promises in full, but not the sizes of files.
-        is_listed = new.json != NULL or bool(new.json_blob)
-        has_only_promises = bool(new.needs) and not (new.paths or new.paths_blob)
-        return is_listed and has_only_promises and (old.json, old.json_blob) == (new.json, new.json_blob)
     try:
-        return _operations(old.data) == _operations(new.data)
-    except (ValueError, IndexError):  # not a pickle
+        return _operations(root, old) == _operations(root, new)
+    except (ValueError, IndexError, HpcflowError):  # not a pickle, or its blob has gone
         return False
 
 
-def _operations(data: bytes) -> list[tuple[str, Any]]:
+def _operations(root: str, value: Value) -> list[tuple[str, Any]]:
     """A pickle's opcodes, spelt alike for both formats.
 
     One of our definitions becomes its stored name. A reference to the memo, whose numbers differ, becomes
@@ -164,7 +170,8 @@ def _operations(data: bytes) -> list[tuple[str, Any]]:
     """
     import pickletools
 
-    file = io.BytesIO(data)
+    with _open(root, value) as stored:
+        file = io.BytesIO(stored.read())
     operations: list[tuple[str, Any]] = [("buffers", _read_buffer_names(file))]
     memo: list[tuple[str, Any]] = []
     for opcode, argument, _ in pickletools.genops(file):
@@ -183,6 +190,10 @@ def _operations(data: bytes) -> list[tuple[str, Any]]:
         elif opcode.name != "FRAME":
             operations.append((opcode.name, repr(argument)))
     return operations
+
+
+def _open(root: str, value: Value) -> IO[bytes]:
+    return open(blob_path(root, value.blob), "rb") if value.blob else io.BytesIO(value.data)
 
 
 def _read_buffer_names(file: IO[bytes]) -> bytes:
