@@ -118,7 +118,7 @@ class Backend(ABC):
         return ClusterInfo()
 
     def first_site_file(self) -> str:
-        """The text that `hpcflow site init` writes. Called after `survey`."""
+        """The text that `hpcflow site init` writes. That asks only CLUSTER_BACKEND, after its `survey`."""
         from hpcflow.site.writing import site_text
 
         return site_text(self.site)

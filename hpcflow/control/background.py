@@ -77,7 +77,6 @@ def _relay_stderr(process: Popen[bytes]) -> None:
 
 
 def _call_in_child(call: Callable[[], T]) -> T:
-    del sys.argv[1:]  # the workflow's script may parse its arguments
     try:
         return call()
     except OSError as error:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from hpcflow.shell.lexer import ASSIGNMENT, KEYWORDS, Hole, Quoting, ShellScript, Word, nested
+from hpcflow.shell.lexer import ASSIGNMENT, KEYWORDS, Hole, Quoting, ShellScript, Word, one_deeper
 from hpcflow.util.errors import HpcflowError
 
 PLAIN_TEXT = re.compile(r"[\w./,:+@%= -]*", re.A)  # only its blanks mean anything to a shell
@@ -152,7 +152,7 @@ class FilledScript:
         inner = FilledScript(
             " ".join([word.text for word in words]),
             [self.values[hole.number] for hole in holes],
-            depth=nested(self._depth),
+            depth=one_deeper(self._depth),
             variables=variables,
         )
         for hole, inner_hole, value in zip(holes, inner.lexed.holes, inner.values, strict=True):

@@ -103,7 +103,7 @@ def _previous_word(command: list[Word]) -> str | None:
     return command[-2].text if len(command) > 1 else None
 
 
-def nested(depth: int) -> int:
+def one_deeper(depth: int) -> int:
     """The next depth of nesting. The limit keeps the lexer's recursion within Python's."""
     if depth >= MAX_NESTING:
         raise HpcflowError(f"the arguments nest shell constructs more than {MAX_NESTING} deep.")
@@ -132,9 +132,11 @@ class ShellScript:
         self.constructs: list[Construct] = []  # in the order of their ends
         self.plain = True  # it is one command of plain words, and needs no shell
         self.sure_until = len(text)  # with `bash`: from this position on, the quoting may be misjudged
-        if bash and (split := _SPLIT_OPERATOR.search(text)):
-            self._doubt(split.start())
+        self._literals: list[range] = []  # the positions of text in which nothing is special
         self._read_commands("")
+        for split in _SPLIT_OPERATOR.finditer(text) if bash else ():
+            if not any(split.start() in literal and split.end() - 1 in literal for literal in self._literals):
+                self._doubt(split.start())
 
     @property
     def _in_substitution(self) -> bool:
@@ -173,6 +175,7 @@ class ShellScript:
                 self._add_hole(quoting, word)
             self.pieces.append(piece)
             word.parts.append(piece)
+        self._literals.append(range(self._at, stop))
         self._at = stop
 
     def _read_construct(self, opener: str, word: Word | None = None, written: str = "") -> None:
@@ -182,7 +185,7 @@ class ShellScript:
         """
         start, position, depth, pending = len(self.pieces), self._at, self._depth, list(self._pending)
         if opener not in ("'", "$'", '"', "#", "(("):
-            self._depth = nested(depth)
+            self._depth = one_deeper(depth)
         self.pieces.append(written or opener)
         self._open.append(opener)
         if not self._read_inside(opener, word or Word()):

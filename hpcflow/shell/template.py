@@ -23,7 +23,7 @@ _SUBSTITUTION_OR_QUOTE = re.compile(r"""[$`<>'"\\]""")
 _ACTS_ON = {"$": re.compile(r"[\w{(\[$#?*@!-]|\Z", re.A), "\\": re.compile(r"[$`\\\n]|\Z")}
 _UNQUOTABLE = (
     "it needs quoting, which is not possible in that place. "
-    'Assign it first, as in x={name}, and use "$x" there'
+    'Assign it first, at the top of the command, as in x={name}, and use "$x" there'
 )
 _EXPANDED_TWICE = (
     "bash would expand it a second time in that place. Check a number first, or write &> in place of >&"

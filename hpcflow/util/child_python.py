@@ -77,6 +77,7 @@ def call_in_subprocess(
 def serve(reply: int) -> None:
     """The new process's side: make the call that is on stdin, and write its result to `reply`."""
     os.set_inheritable(reply, False)
+    del sys.argv[1:]  # the user's code may parse its arguments
     (call, join_threads), pid = pickle.load(sys.stdin.buffer), os.getpid()
     answer: tuple[Any, HpcflowError | None]
     try:

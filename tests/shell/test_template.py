@@ -111,6 +111,8 @@ def test_a_value_is_refused_where_it_would_run(template, value):
         ("cat <<E\n$@ \\\\@ $$@\nE", "$a", "\\$a"),
         ("cat <<END\nEND_TIME=$(date) @\nEND", "END (a)", "END (a)"),
         ("x=$(cat <<END\n@\nEND)", "$a", "\\$a"),
+        ("Rscript -e 'x <- c(\\\n(1))'; echo @", "a b", "'a b'"),
+        ("cat <<'E'\nx <- c(\\\n(1))\nE\necho @", "a b", "'a b'"),
         ("x=$(case @ in a) :;; esac); echo $(echo in case of) @", "$a", "'$a'"),
         ("declare -A a; a[@]=1; [[ @ -eq 2 ]]; echo >& @", "1 + 1", "'1 + 1'"),
         ("a[1]=@; a=(@ [2]=@); echo a[@] &> @ 2>&1", "$a", "'$a'"),

@@ -122,7 +122,6 @@ def call_hook(ctx: Context, root: str, what: str, call: Callable[[], Answer], lo
 
 def _call_in_package(root: str, call: Callable[[], Answer]) -> Answer:
     """Make `call` with the working directory, modules and logging that ST4SD gives to hooks."""
-    del sys.argv[2:]  # the worker's import path, which a hook must not take for its arguments
     os.chdir(root)
     sys.path[:] = [root, *sys.path, f"{root}/hooks"]
     _add_st4sd_modules()
