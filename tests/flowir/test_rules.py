@@ -131,7 +131,7 @@ def test_a_hooks_process_exits_normally_and_keeps_its_objects(author):
                 return "no good"
 
         def Restart(workingDirectory, **_):
-            atexit.register(print, "at exit, with", len(sys.argv), "arguments")
+            atexit.register(print, "at exit, with", len(sys.argv[1:]), "arguments")
             if workingDirectory.endswith("Exits"):
                 sys.exit(3)
             raise InputError(Reason())
@@ -140,7 +140,7 @@ def test_a_hooks_process_exits_normally_and_keeps_its_objects(author):
     stderr = author.write(workflow(*components), {"hooks/restart.py": hook}).submit().stderr
     assert "stage0.Exits was not restarted: hooks/restart.py failed: its process ended with 3" in stderr
     assert "stage0.Raises was not restarted: hooks/restart.py failed: no good" in stderr
-    assert author.user.read("stages/stage0/Raises/restart-hook.log") == "at exit, with 2 arguments\n"
+    assert author.user.read("stages/stage0/Raises/restart-hook.log") == "at exit, with 0 arguments\n"
 
 
 def test_a_hook_that_hangs_is_ended(author):
