@@ -16,7 +16,7 @@ def test_tasks_on_one_node_get_separate_processors(count, threads, counts_thread
 
 def test_ranks_on_a_shared_node_keep_to_their_cores_and_gpus():
     env = {"HPCFLOW_NODE": "n7", "CUDA_VISIBLE_DEVICES": "2,3"}
-    share = Share(packed=True, cores=(4, 5), of=8)
+    share = Share(packed=True, cores=(4, 5), node_cores=8)
     words = launcher_words("srun --mpi=pmi2", Resources(ranks=2), share, env)
     assert {"--nodelist=n7", "--overlap", "--ntasks=2", "CUDA_VISIBLE_DEVICES=2,3"} <= set(words)
     assert words[-2] == "--cpu-list"
