@@ -22,9 +22,9 @@ SUBSTITUTIONS = {"$(", "<(", ">("}
 Quoting = Literal["bare", "single", "double", "arithmetic", "document", "verbatim", "comment"]
 
 _ESCAPE_OR_EXPANSION = r"\\[^\0]?|\$\(\(|\$\(|\$\w+|\$\{\w+\}|\$[#?*@!$-]?"
-_BARE_TOKEN = re.compile(
-    rf"[ \t]+|{_ESCAPE_OR_EXPANSION}|<<<|<<-?|\(\(|[\w./,:+@%=^\x80-\U0010ffff-]+|.", re.S | re.A
-)
+# A letter, a digit, one of _./,:+@%=^- or anything beyond ASCII. Listing the others compiles far quicker.
+_PLAIN_CHARACTER = r"[^\0-$&-*;<>?\[\\\]`{-\x7f]"
+_BARE_TOKEN = re.compile(rf"[ \t]+|{_ESCAPE_OR_EXPANSION}|<<<|<<-?|\(\(|{_PLAIN_CHARACTER}+|.", re.S | re.A)
 _QUOTED_TOKEN = re.compile(rf'{_ESCAPE_OR_EXPANSION}|[^"\\$`()\0]+|.', re.S | re.A)
 _WORD_QUOTES = r"""\\([^\0])|'([^']*)'|"([^"]*)\""""
 _SYNTAX_AT_START = re.compile(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from hpcflow.steps.execution import PUBLISHED_NAMES, ROOT, folder_of
 from hpcflow.steps.fields import fields_of
 from hpcflow.steps.loading import BUNDLED, bundle_for, bundle_up, find_root
 from hpcflow.steps.parsing import expectation, parse
-from hpcflow.steps.step import STEP_ENTRY, StepTemplate, decode_call
+from hpcflow.steps.step import STEP_ENTRY, StepTemplate, decode_call, save_package_digests
 from hpcflow.steps.types import mismatch, type_name
 from hpcflow.util.errors import InputError, Problem, did_you_mean
 
@@ -111,12 +112,14 @@ class StepsWorkflow:
         return self.outline()
 
     def install(self, root: str) -> Sequence[Group]:
-        from hpcflow.steps.package import copy_packages
-
         self.code.save(root)
         self.bundle.save(root)
         save_config(root, self.config)
-        copy_packages(root, self.code.folder)
+        # A workflow that never imported `Package` has none, and is spared its imports.
+        if package := sys.modules.get("hpcflow.steps.package"):
+            package.copy_packages(root, self.code.folder)
+        else:
+            save_package_digests(root, {})
         if os.path.exists(published := f"{Layout(root).workflow}/{PUBLISHED_NAMES}"):
             import shutil
 
