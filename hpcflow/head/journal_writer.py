@@ -68,6 +68,9 @@ class JournalWriter:
     @contextlib.contextmanager
     def heartbeats_meanwhile(self) -> Iterator[None]:
         """Write heartbeats from a timer, during a call that may be slow and does not use the journal."""
+        if signal.getitimer(signal.ITIMER_REAL)[1]:  # within another such call
+            yield
+            return
 
         def beat(number: int, frame: object) -> None:
             with contextlib.suppress(OSError):  # the next record will meet it too

@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from hpcflow.backend import Backend
 from hpcflow.graph.values import Value
 from hpcflow.head.context import HeadContext
@@ -20,7 +22,7 @@ from hpcflow.head.log_reader import LogReader
 from hpcflow.instance import timing
 from hpcflow.instance.journal import MarkersRead
 from hpcflow.instance.layout import FORMAT
-from hpcflow.instance.markers import Marker
+from hpcflow.instance.markers import Marker, OutputSet
 from hpcflow.util.errors import HpcflowError
 from hpcflow.util.host import this_machine
 
@@ -61,14 +63,7 @@ class Head:
         self.core = HeadCore(self.ctx, PASS_BACKLOG) if once else HeadCore(self.ctx)
         self.logs = LogReader(journal.layout, self.ctx, self._markers_read)
         self.driver = Driver(self.core, journal, self.logs, backend, env)
-        # Outputs that an earlier release stored, of tasks that will be replayed and set them again.
-        self._old_outputs = {
-            (node.first, name): value
-            for node in self.state.graph.nodes
-            if node.open
-            for name, value in node.values.items()
-            if isinstance(value, Value) and value.format < FORMAT
-        }
+        self._had_old_jobs = any(array.format != FORMAT for array in self.state.arrays.values())
         self._signal_fd = -1
         self._signals: list[int] = []
 
@@ -124,14 +119,28 @@ class Head:
             self.driver.carry_out(instructions)
 
     def _markers_read(self, read: MarkersRead) -> None:
-        if self._old_outputs:
-            from hpcflow.instance.migration.values import keep_unchanged_outputs
-
-            keep_unchanged_outputs(self.journal.layout.root, self._old_outputs, read.markers)
+        if self._had_old_jobs:
+            self._keep_unchanged_outputs(read.markers)
         self.core.markers_read(read)
         self.observer.relay(read.markers)
         if read.runner in self.state.runners and self.ctx.is_local(self.state.runners[read.runner]):
             self._local_marker_at = self.ctx.now
+
+    def _keep_unchanged_outputs(self, markers: list[Marker]) -> None:
+        """Where a marker sets an output to the value that it had in an earlier format, put that one in it.
+
+        The state compares bytes, and would take the output for a changed one.
+        """
+        from hpcflow.instance.migration.values import is_same_output
+
+        state, root = self.state, self.journal.layout.root
+        with self.journal.heartbeats_meanwhile():  # a blob may be slow to show on this host
+            for marker in markers:
+                if type(marker) is not OutputSet or marker.task not in state.parcel_of:
+                    continue
+                old, new = state.graph.node_of(marker.task).values.get(marker.name), marker.value
+                if isinstance(old, Value) and old.format < new.format and is_same_output(root, old, new):
+                    marker.value = replace(old)
 
     def _wait(self, pipes: list[int], until: float) -> None:
         readable = select.select(pipes, [], [], max(0, until - time.monotonic()))[0]

@@ -12,15 +12,12 @@ import io
 import os
 import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import IO, Any
 
-from msgspec.structs import replace
-
 from hpcflow.graph.values import Value
 from hpcflow.instance.blobs import blob_path
-from hpcflow.instance.markers import Marker, OutputSet
 from hpcflow.util.errors import HpcflowError
 
 # The stored name of each definition, by the module below `hpcflow` and the name that it had in format 1.
@@ -135,18 +132,6 @@ def scan_for_paths(root: str, value: Value) -> list[str]:
                     paths.append(joined)
                     joined = ""
     return paths
-
-
-def keep_unchanged_outputs(
-    root: str, old_outputs: Mapping[tuple[int, str], Value], lines: list[Marker]
-) -> None:
-    """Where a marker sets an output to the value that it had in format 1, put that very value in the marker.
-
-    The state compares bytes, and would take the output for a changed one. `old_outputs` is by task and name.
-    """
-    for marker in lines:
-        if isinstance(marker, OutputSet) and (old := old_outputs.get((marker.task, marker.name))):
-            marker.value = replace(old) if is_same_output(root, old, marker.value) else marker.value
 
 
 def is_same_output(root: str, old: Value, new: Value) -> bool:
