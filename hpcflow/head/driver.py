@@ -25,7 +25,7 @@ from hpcflow.head.instructions import (
 from hpcflow.head.journal_writer import JournalWriter
 from hpcflow.head.log_reader import LogReader
 from hpcflow.instance import timing
-from hpcflow.instance.files import claim_by_rename, write_whole
+from hpcflow.instance.files import write_whole
 from hpcflow.instance.journal import Submitting
 from hpcflow.instance.layout import Layout
 from hpcflow.instance.logs import append_lines
@@ -104,8 +104,7 @@ class Driver:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(f"{self._parcel(name)}.{runner}")
             case Withdraw(name):
-                if claim_by_rename(self._parcel(name), HEAD_CLAIMANT):
-                    self.core.withdrawn(name)
+                self._withdraw(name)
             case Audit(runners, jobs):
                 out_of_memory = self.cluster.out_of_memory(jobs, self.layout.jobs) if jobs else ()
                 self.logs.read_to_end(runners)
@@ -124,6 +123,18 @@ class Driver:
                 except SchedulerError as error:
                     self.scheduler_error = str(error)
                     self.core.cancel_failed()
+
+    def _withdraw(self, name: str) -> None:
+        """Claim a parcel for the head, unless a runner was first.
+
+        Any other error is raised. A runner can leave a parcel for later, but the head withdraws it only once.
+        """
+        claimed = f"{self._parcel(name)}.{HEAD_CLAIMANT}"
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(self._parcel(name), claimed)
+        with contextlib.suppress(FileNotFoundError):  # NFS can report failure for a rename that happened
+            os.stat(claimed)
+            self.core.withdrawn(name)
 
     def _poll(self, local: bool) -> None:
         jobs = self.state.jobs.values()
