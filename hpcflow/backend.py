@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hpcflow.site.model import Capabilities, Shape, Site
-from hpcflow.util.errors import HpcflowError, InputError, Problem, did_you_mean
+from hpcflow.util.errors import HpcflowError, InputError
 
 # A backend sets these for each runner that it starts.
 JOB_INDEX = "HPCFLOW_JOB_INDEX"  # its job's place in the array, from 0
@@ -164,11 +164,9 @@ def open_backend(site: Site) -> Backend:
     try:
         backend: Backend = importlib.import_module(module_name).Backend(site)
     except ModuleNotFoundError as error:
-        if error.name != module_name:
+        if error.name != module_name.partition(".")[0]:
             raise
-        from hpcflow.site.backend_keys import installed_backends
+        from hpcflow.site.backend_keys import unknown_backend
 
-        known = installed_backends()
-        fix = did_you_mean(site.backend, known, f"Choose one of: {', '.join(known)}.")
-        raise InputError(Problem(f"there is no backend named {site.backend!r}.", fix)) from None
+        raise InputError(unknown_backend(site.backend)) from None
     return backend

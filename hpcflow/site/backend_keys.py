@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from hpcflow.site.model import Partition, Site
+from hpcflow.site.model import CLUSTER_BACKEND, LOCAL_BACKEND, Partition, Site
+from hpcflow.util.errors import Problem, did_you_mean
 
 PACKAGE_PREFIX = "hpcflow_"
 # Fields that hpcflow fills in. They are not keys of a site file.
@@ -52,6 +53,13 @@ def installed_backends() -> list[str]:
 
 def is_installed(backend: str) -> bool:
     return backend.isidentifier() and find_spec(PACKAGE_PREFIX + backend) is not None
+
+
+def unknown_backend(name: str, where: str = "") -> Problem:
+    """The mistake of naming a backend that is not installed."""
+    known = dict.fromkeys([LOCAL_BACKEND, CLUSTER_BACKEND, *installed_backends()])
+    fix = did_you_mean(name.lower(), known, f"Choose one of: {', '.join(known)}.")
+    return Problem(f"there is no backend named {name!r}.", fix, where)
 
 
 def declared_keys(chosen: str) -> dict[str, BackendKeys]:

@@ -14,13 +14,12 @@ from hpcflow.site.backend_keys import (
     BackendKeys,
     declared_keys,
     file_keys,
-    installed_backends,
     is_installed,
     read_keys,
+    unknown_backend,
 )
 from hpcflow.site.model import (
     ABOVE_ZERO,
-    CLUSTER_BACKEND,
     LOCAL_BACKEND,
     UNITS,
     Limits,
@@ -53,7 +52,7 @@ class SiteReader(TypedReader):
 
     def site(self, documents: list[Map]) -> Site:
         """The site for the documents of some files, each of which extends the one before it."""
-        named = [str(document["backend"]) for document in documents if "backend" in document]
+        named = [str(document["backend"] or "") for document in documents if "backend" in document]
         self._backend = self._backend or "".join(named[-1:])
         data: dict[str, Any] = {}
         for document in documents:
@@ -156,11 +155,7 @@ class SiteReader(TypedReader):
 
     def _check_references(self, site: Site) -> None:
         if not is_installed(site.backend):
-            backends = dict.fromkeys([LOCAL_BACKEND, CLUSTER_BACKEND, *installed_backends()])
-            fix = did_you_mean(site.backend.lower(), backends, f"Choose one of: {', '.join(backends)}.")
-            self.report(
-                self.places.get(("backend",), ""), f"there is no backend named {site.backend!r}.", fix
-            )
+            self.problems.append(unknown_backend(site.backend, self.places.get(("backend",), "")))
         known = [*site.profiles, *site.partitions]
         for pattern, rule in site.tasks.items():
             # A name that the file lacks may still be one of the cluster's partitions.

@@ -9,6 +9,7 @@ import yaml
 
 from hpcflow.site.backend_keys import declared_keys, file_keys
 from hpcflow.site.model import UNITS, Site
+from hpcflow.util.errors import InputError, Problem
 from hpcflow.util.units import GIB, MIB
 
 
@@ -28,7 +29,10 @@ def key_texts(site: Site) -> dict[str, str]:
             if field.name in struct.__struct_fields__:
                 value = getattr(struct, field.name)
             elif key in (added := getattr(struct, "backend_keys", {})):
-                value = msgspec.convert(added[key], field.type)
+                try:
+                    value = msgspec.convert(added[key], field.type)
+                except msgspec.ValidationError as error:  # reading checks only the chosen backend's keys
+                    raise InputError(Problem(f"{key}: {error}", "Correct it in the site file.")) from None
             else:
                 continue
             # A file's other keys can imply a backend, so it is always stated.

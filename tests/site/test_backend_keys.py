@@ -66,11 +66,21 @@ def test_a_backends_keys_are_merged_shown_and_imply_it(user, show):
         ("server:\n  host: a\n  linger: soon", "site.yaml:3: server.linger: 'soon' is not a time"),
         ("profiles:\n  a:\n    server: {}", "site.yaml:3: unknown key 'server'"),
         ("server: {linger: 1}", "site.yaml: Object missing required field `host`"),
+        ("backend: null\nserver: {linger: 1}", "site.yaml: Object missing required field `host`"),
+        ("backend: slurm\nserver: {linger: 1}", "server: Object missing required field `host`"),
         ("backend: pbz", "Did you mean 'pbs'?"),
     ],
 )
 def test_a_mistake_in_them_gets_its_file_and_line(show, text, message):
     assert message in show(text, expect=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"), [("SLURM", "Did you mean 'slurm'?"), ("a.b", "Choose one of: fork")]
+)
+def test_an_unknown_backend_on_the_command_line_gets_the_same_advice(user, name, fix):
+    done = user.hpcflow("submit", package(user, shell("A", "true")), "--backend", name, expect=2)
+    assert f"there is no backend named {name!r}" in done.stderr and fix in done.stderr
 
 
 def test_the_chosen_backend_reads_a_key_that_two_declare(user, show):
