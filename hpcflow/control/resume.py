@@ -25,7 +25,7 @@ from hpcflow.instance import manifest as instances
 from hpcflow.instance.epochs import live_head
 from hpcflow.instance.files import stamp_of
 from hpcflow.instance.journal import Defined, HeadStarted, Record, Reopened, RunSettings
-from hpcflow.instance.layout import Layout
+from hpcflow.instance.layout import FORMAT, Layout
 from hpcflow.instance.timing import HEAD_HANDOVER
 from hpcflow.state.apply import apply
 from hpcflow.state.loading import load_state
@@ -84,7 +84,7 @@ def resume(layout: Layout, options: RunOptions, how: ResumeOptions) -> int:
     elif edited := first_edited_source(layout):
         say(f"note: {edited} has been edited since. This runs it as submitted; --update takes up edits.")
     if changing or options.dry_run:
-        _show_changes(layout, [HeadStarted("", 0, settings), *records], options.dry_run)
+        _show_changes(layout, [HeadStarted("", 0, settings, format=FORMAT), *records], options.dry_run)
     if options.dry_run:
         return 0
     if how.update is not None or options.site or options.backend:

@@ -65,7 +65,8 @@ def decode_head_started(line: bytes) -> HeadStarted:
     record = json.decode(line, type=dict[str, Any])
     if "format" not in record:
         _upgrade_site(record.get("settings", {}).get("site", {}))
-    return json.decode(json.encode(record), type=HeadStarted)
+        line = json.encode(record)
+    return json.decode(line, type=HeadStarted)
 
 
 def _upgrade_site(site: dict[str, Any]) -> None:
