@@ -119,9 +119,7 @@ class Backend(ABC):
 
     def first_site_file(self) -> str:
         """The text that `hpcflow site init` writes. That asks only CLUSTER_BACKEND, after its `survey`."""
-        from hpcflow.site.writing import site_text
-
-        return site_text(self.site)
+        raise NotImplementedError
 
     def preview(self, array: JobArray) -> str:
         """What `submit` would do, for `--dry-run`."""

@@ -102,7 +102,7 @@ class DaskBackend(Backend):
     def _start_manager(self, token: str) -> tuple[ManagerDir, subprocess.Popen[bytes]]:
         discovery.require_dask(self.site)
         directory = ManagerDir.create(self._folder, ManagerConfig(self.site, name_process(os.getpid())))
-        with open(f"{self._folder}/{token}_keeper.out", "ab") as log:
+        with open(f"{self._folder}/{token}_manager.out", "ab") as log:
             process = subprocess.Popen(
                 (sys.executable, "-m", "hpcflow_dask.manager", directory.name),
                 cwd=self._folder,

@@ -18,6 +18,7 @@ Target = str | Callable[..., Any]
 Kind = Literal["task", "subworkflow", "generator"]
 
 ENTRY = "entry"  # the branch where control starts
+DEFINE = "define"  # the built-in target
 INIT = "init"  # the task in which a generator's function runs
 REQUIRED: Any = ...  # the default of a variable that has none
 GENERATES = "_generates_tasks_"  # the attribute that marks a generator's function

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Raw, Struct, json
 
 from hpcflow.branching.arguments import plain
-from hpcflow.branching.members import GENERATES, INIT, Node, Target
+from hpcflow.branching.members import DEFINE, GENERATES, INIT, Node, Target
 from hpcflow.branching.mistakes import FatalMistake, Mistake, call_user_code, caller, with_subject
 from hpcflow.branching.references import apply_access, short_repr
 from hpcflow.branching.roots import NamedItem, checked_name, name_clashes, with_packed_arguments
@@ -43,7 +43,6 @@ GATHER = "branching.gather"
 FAIL = "branching.fail"
 
 TASKS = "tasks"  # the module of a target that names none
-DEFINE = "define"  # the built-in target
 MAX_YIELDS = 1_000_000
 
 

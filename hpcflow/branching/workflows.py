@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from hpcflow.branching.members import ENTRY, REQUIRED, Attribute, Member, Node, Variable, var
+from hpcflow.branching.members import DEFINE, ENTRY, REQUIRED, Attribute, Member, Node, Variable, var
 from hpcflow.branching.mistakes import FatalMistake, Mistake, call_user_code, caller
 from hpcflow.branching.references import Phi, packed_references, short_repr
 from hpcflow.util.errors import Problem, did_you_mean
@@ -223,7 +223,7 @@ def node_of(instance: object, member: Member[Any]) -> Node[Any]:
     """Call the method of a task or generator."""
     returned = call_user_code(member.method, instance)
     if member.defines:
-        return Node("define", {"obj": returned})
+        return Node(DEFINE, {"obj": returned})
     if isinstance(returned, Node):
         return returned
     if is_workflow(returned):

@@ -28,7 +28,7 @@ from hpcflow.site.model import Shape, Site
 from hpcflow.site.placement import place
 from hpcflow.util.errors import InputError, Problem
 from hpcflow.util.units import format_time
-from hpcflow.views.console import as_text, indented, say, show
+from hpcflow.views.console import as_text, indented, say, show, warn
 
 JOB_TIME = 300
 SLOW_ROUND_TRIP = 10  # seconds for a parcel and its marker
@@ -208,7 +208,7 @@ class _TestJob:
         typical = statistics.median(trips)
         _passed(f"markers arrive: {format_time(typical)} there and back, {format_time(max(trips))} at worst")
         if typical > SLOW_ROUND_TRIP:
-            say("warning: each dependent task may wait that long. A parallel filesystem would be quicker.")
+            warn("each dependent task may wait that long. A parallel filesystem would be quicker.")
 
     def check_launchers(self) -> None:
         # By listing the folder, since NFS would remember "not found".
@@ -226,7 +226,7 @@ class _TestJob:
             try:
                 self.backend.cancel([self.job])
             except SchedulerError as error:
-                say(f"warning: job {self.job} may still be in the queue: {error}")
+                warn(f"job {self.job} may still be in the queue: {error}")
 
     def _why_no_marker(self) -> CheckFailed:
         before, started, after = self._log().partition(_STARTED)

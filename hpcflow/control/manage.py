@@ -10,7 +10,6 @@ import time
 from hpcflow.backend import open_backend
 from hpcflow.control.head_job import is_queued
 from hpcflow.control.session import HeadAlive, Session
-from hpcflow.graph.model import REPLICA_MASK
 from hpcflow.instance.epochs import journal_path, list_heads, live_head, request_cancel
 from hpcflow.instance.journal import Stopping
 from hpcflow.instance.layout import Layout
@@ -66,10 +65,7 @@ def clean(layout: Layout, dry_run: bool) -> None:
     ]
     paths = [f"{folder}/{name}" for folder in folders for name in os.listdir(folder)]
     if os.path.isdir(layout.checkpoints):
-        own = (
-            state.graph.node_of(task).group.task_folder(task & REPLICA_MASK)
-            for task in state.graph.tasks_in(DONE)
-        )
+        own = (state.graph.relative_folder(task) for task in state.graph.tasks_in(DONE))
         paths += filter(os.path.isdir, (f"{layout.checkpoints}/{folder}" for folder in own if folder))
     count = 0
     for path in paths:

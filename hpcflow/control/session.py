@@ -20,7 +20,7 @@ from hpcflow.instance.layout import FORMAT, Layout
 from hpcflow.instance.manifest import RUN_VARIABLE, Manifest, read_environment, require_own, write_manifest
 from hpcflow.state.loading import load_state
 from hpcflow.util.errors import HpcflowError, InputError, Problem
-from hpcflow.views.console import say, show, shown_path
+from hpcflow.views.console import say, show, shown_path, warn
 from hpcflow.views.progress import ProgressDisplay, show_ending
 from hpcflow.views.summary import save_final_summary
 from hpcflow.views.wording import process_note
@@ -137,7 +137,7 @@ class Session:
         elif state.jobs:
             ids = " ".join(job.id for job in state.jobs.values())
             reply = head.driver.scheduler_error
-            say(f"warning: these jobs may still be in the queue: {ids}\n{reply}".rstrip())
+            warn(f"these jobs may still be in the queue: {ids}\n{reply}".rstrip())
         return over
 
     def _conclude(self, journal: JournalWriter) -> None:

@@ -65,7 +65,7 @@ def _first_line(path: str) -> bytes:
         with open(path, "rb") as file:
             return file.readline(256)
     except PermissionError:  # a program may be executable and not readable
-        return b"\x7fELF"
+        return b""
 
 
 def why_not_runnable(path: str) -> tuple[str, str] | None:

@@ -169,7 +169,7 @@ class SlotEnvironment:
     """The variables that a parcel's tasks get from their slot, and the plain way to run their programs."""
 
     def __init__(self, spawner: Spawner, resources: Resources, slot: Slot) -> None:
-        self.spawner, self.job, self.resources, self.slot = spawner, spawner.job, resources, slot
+        self.spawner, self.job, self.slot = spawner, spawner.job, slot
         shape = self.job.config.shape
         cpus = str(min(resources.cpus, len(slot.cores)) if shape.packs else resources.cpus)
         os.environ["HPCFLOW_CPUS"] = cpus

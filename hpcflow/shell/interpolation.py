@@ -136,7 +136,7 @@ class FilledScript:
             if (document := construct.document) and not document.expands:
                 pieces = self.lexed.pieces[construct.start : construct.end]
                 body = "".join(p if isinstance(p, str) else self.values[p.number].text for p in pieces)
-                if document.last_line.search(body):
+                if document.is_ended_by(body):
                     raise HpcflowError(
                         f"a reference's text has the line {document.delimiter}, which ends its here-document."
                     )

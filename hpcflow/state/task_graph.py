@@ -89,6 +89,10 @@ class TaskGraph(Struct, dict=True):
     def name_of(self, task: int) -> str:
         return self.node_of(task).group.task_name(task & REPLICA_MASK)
 
+    def relative_folder(self, task: int) -> str:
+        """A task's folder, from the instance's root."""
+        return self.node_of(task).group.task_folder(task & REPLICA_MASK)
+
     def find(self, name: str) -> int | None:
         """A task by its name."""
         for cut in range(len(name), len(name.rstrip("0123456789")) - 1, -1):

@@ -163,7 +163,7 @@ class StepTemplate:
         self.digest = fingerprint(step, root) + config_digest(root, step) + packages_digest(root, step)
         self.products = step._products_()
         code = getattr(step.execute, "__code__", None)
-        own = code and not step.execute.__module__.startswith("hpcflow.")
+        own = code and not is_own_module(step.execute.__module__)
         self.origin = f"{code.co_filename}:{code.co_firstlineno}" if code and own else ""
         # A File among the class's attributes, such as a script that it runs, counts as an input file.
         members = (member for base in step.__mro__ for member in vars(base).values())

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 def which(program: str, env: Mapping[str, str]) -> str:
     """The path of a program on the PATH of `env`, or "" if there is none."""
-    import shutil  # slow to import, and most runners never get here
+    import shutil  # slow to import, and only tasks that start a program get here
 
     return shutil.which(program, path=env.get("PATH", os.defpath) or os.curdir) or ""
 

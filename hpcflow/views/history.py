@@ -35,7 +35,7 @@ class AttemptRecord(Struct, gc=False):
         if self.finished is None:
             return self.state
         outcome = self.finished.outcome
-        return "done" if outcome.reason == "ok" and not outcome.then else describe(outcome)
+        return "done" if outcome.succeeded else describe(outcome)
 
 
 class RunHistory:

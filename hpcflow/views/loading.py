@@ -53,7 +53,7 @@ class LoadedRun:
 
 
 def folder_of(layout: Layout, state: RunState, task: int) -> str:
-    return f"{layout.root}/{state.graph.node_of(task).group.task_folder(task & REPLICA_MASK)}"
+    return f"{layout.root}/{state.graph.relative_folder(task)}"
 
 
 def json_of(layout: Layout, value: Value) -> Raw:

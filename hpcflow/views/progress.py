@@ -177,8 +177,8 @@ def show_ending(layout: Layout, state: RunState) -> int:
 
 def root_stdout(layout: Layout, state: RunState) -> str:
     """The path of the first task's stdout if the head relays that, as for a root step, or else ""."""
-    first = (node.group for node in state.graph.nodes[:1])
-    return next((f"{layout.root}/{group.folder}/{STDOUT}" for group in first if group.relays), "")
+    nodes = state.graph.nodes
+    return f"{layout.root}/{nodes[0].group.folder}/{STDOUT}" if nodes and nodes[0].group.relays else ""
 
 
 def show_root_output(layout: Layout, state: RunState) -> None:

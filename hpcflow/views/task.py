@@ -98,7 +98,7 @@ def _fields(run: LoadedRun, task: int) -> Iterator[tuple[str, str]]:
     yield "defined", node.group.origin
     for label, folder in (
         ("folder", folder_of(run.layout, run.state, task)),
-        ("earlier", f"{run.layout.attempts}/{node.group.task_folder(task & REPLICA_MASK)}"),
+        ("earlier", f"{run.layout.attempts}/{graph.relative_folder(task)}"),
     ):
         yield label, shown_path(folder) if os.path.isdir(folder) else ""
 
@@ -225,7 +225,7 @@ def show_logs(run: LoadedRun, task: int, files: Sequence[str], attempt: int | No
 
 def _attempt_folder(run: LoadedRun, task: int, attempt: int | None) -> str:
     if attempt is not None:
-        relative = run.graph.node_of(task).group.task_folder(task & REPLICA_MASK)
+        relative = run.graph.relative_folder(task)
         if os.path.isdir(earlier := f"{run.layout.attempts}/{relative}/{attempt}"):
             return earlier
         (row,) = task_rows(run, RunHistory(run, only=task), [task])

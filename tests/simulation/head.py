@@ -9,6 +9,7 @@ from hpcflow.head.core import HeadCore
 from hpcflow.instance import journal, markers, timing
 from hpcflow.instance.layout import FORMAT
 from hpcflow.instance.logs import decode_prefix, encode_lines
+from hpcflow.instance.messages import HEAD_CLAIMANT
 from hpcflow.state.apply import apply
 from hpcflow.state.run_state import RunState
 from hpcflow.state.validate import validate_state
@@ -106,7 +107,7 @@ class Head:
                 if self is not world.head:
                     world.stray_parcels.add(name)
                 self.notify()
-            case do.Withdraw(name) if world.claim(name, "head"):
+            case do.Withdraw(name) if world.claim(name, HEAD_CLAIMANT):
                 core.withdrawn(name)
             case do.Discard(name, claimant):
                 world.parcels.pop(f"{name}.{claimant}", None)

@@ -20,11 +20,11 @@ def chain():
     state = RunState()
     apply(state, journal.Defined([Group("producer", ""), Group("consumer", "", needs=(Need("producer"),))]))
     apply(state, journal.Published("parcel", [PRODUCER, CONSUMER]))
-    hear(state, markers.Hello("token", 0, "1", "host", 0), markers.Claimed("parcel"))
+    read_markers(state, markers.Hello("token", 0, "1", "host", 0), markers.Claimed("parcel"))
     return state
 
 
-def hear(state, *lines, runner="runner"):
+def read_markers(state, *lines, runner="runner"):
     apply(state, journal.MarkersRead(runner, 0, list(lines)))
     validate_state(state)
 
@@ -36,12 +36,12 @@ def states(state):
 @pytest.mark.parametrize(("producers", "expected"), [(SUCCESS, [DONE, DONE]), (LOST, [READY, WAITING])])
 def test_a_chained_success_counts_only_if_its_producers_does(chain, producers, expected):
     """The producer seemed to succeed, so the consumer ran, but it was the job's signal that had ended it."""
-    hear(chain, markers.Finished(PRODUCER, 0, 1, producers), markers.Finished(CONSUMER, 0, 1))
+    read_markers(chain, markers.Finished(PRODUCER, 0, 1, producers), markers.Finished(CONSUMER, 0, 1))
     assert states(chain) == expected
 
 
 def test_a_provisional_success_counts_for_nothing_behind_a_producer_that_was_lost(chain):
-    hear(chain, markers.Provisional(CONSUMER, markers.Finished(CONSUMER, 0, 1)))
+    read_markers(chain, markers.Provisional(CONSUMER, markers.Finished(CONSUMER, 0, 1)))
     apply(chain, journal.RunnerLost("runner"))
     assert states(chain) == [READY, WAITING]
 
@@ -49,8 +49,8 @@ def test_a_provisional_success_counts_for_nothing_behind_a_producer_that_was_los
 def test_a_lost_runners_late_success_does_not_count(chain):
     apply(chain, journal.RunnerLost("runner"))
     apply(chain, journal.Published("again", [PRODUCER]))
-    hear(chain, markers.Hello("token", 1, "2", "host", 0), markers.Claimed("again"), runner="second")
-    hear(chain, markers.Finished(PRODUCER, 0, 1))
+    read_markers(chain, markers.Hello("token", 1, "2", "host", 0), markers.Claimed("again"), runner="second")
+    read_markers(chain, markers.Finished(PRODUCER, 0, 1))
     assert chain.graph.counts[DONE] == 0
 
 
@@ -67,11 +67,11 @@ def test_a_journal_is_read_by_the_rules_of_its_own_format(format, reopened):
     state = RunState()
     apply(state, journal.HeadStarted("", 0, state.settings, format=format))
     apply(state, journal.Defined([root]))
-    hear(state, markers.Hello("token", 0, "1", "host", 0))
+    read_markers(state, markers.Hello("token", 0, "1", "host", 0))
 
     def run(task, *lines):
         apply(state, journal.Published("parcel", [task]))
-        hear(state, markers.Claimed("parcel"), *lines, markers.Finished(task, 0, 1))
+        read_markers(state, markers.Claimed("parcel"), *lines, markers.Finished(task, 0, 1))
 
     run(0, markers.Created(0, [middle]))
     run(

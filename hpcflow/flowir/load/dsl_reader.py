@@ -231,7 +231,7 @@ class DSLReader:
         call = calls[0] if calls else DSLCall(ENTRY, name.value, {}, name.where)
         self._visit(self._entry_step(call))
         for step in self.steps.values():
-            self.document.components.append(self._lower(step))
+            self.document.components.append(self._component_of(step))
         if not self.steps:
             self.findings.error(name.where, "the workflow has no steps to run.")
         for each in shapes.entries(entry, "output"):
@@ -384,12 +384,12 @@ class DSLReader:
             )
         return Located(_ANCHORED.sub(name, item.value), item.where)
 
-    def _lower(self, step: DSLStep) -> ParsedComponent:
+    def _component_of(self, step: DSLStep) -> ParsedComponent:
         """The FlowIR component for a step. Its references are those in its arguments and variables."""
         found: list[Located] = []
         fields: Fields = dict(step.template.fields)
 
-        def lowered(item: Located, references: list[Located] | None = None) -> Located:
+        def converted(item: Located, references: list[Located] | None = None) -> Located:
             filled = self._filled(item, step.arguments)
             if isinstance(filled.value, dict):
                 self.findings.error(item.where, f"a mapping can only be the whole of {_ENVIRONMENT}.")
@@ -404,12 +404,12 @@ class DSLReader:
                     self.findings.error(written.where, f"this component has no parameter {name!r}.", fix)
         for name, item in step.template.fields.items():
             if name in LISTS:
-                fields[name] = Located([lowered(each) for each in item.value], item.where)
+                fields[name] = Located([converted(each) for each in item.value], item.where)
             elif name == _ENVIRONMENT:
                 fields[name] = self._environment(self._filled(item, step.arguments), step)
             elif name in TYPES:
-                fields[name] = lowered(item, found if name == "command.arguments" else None)
-        variables = {name: lowered(item, found) for name, item in step.template.variables.items()}
+                fields[name] = converted(item, found if name == "command.arguments" else None)
+        variables = {name: converted(item, found) for name, item in step.template.variables.items()}
         for item in step.arguments.values():
             if isinstance(item.value, str):
                 self._as_flowir(item, found, used=False)

@@ -85,7 +85,7 @@ class LoadedPackage:
             if self.platform != DEFAULT:
                 findings.error("-p", "a DSL 2.0 workflow has no platforms.", "Leave out -p.")
             document = DSLReader(Shapes(findings), files, self.user).read(top)
-            findings.raise_errors()  # what was lowered wrongly would only bring more, and obscure, errors
+            findings.raise_errors()  # what was converted wrongly would only bring more, and obscure, errors
         else:
             document = FlowIRReader(Shapes(findings), files.workflow, self.platform).read(top)
         files.add_declared(document)
@@ -273,7 +273,9 @@ class InitialGraph:
         """The groups with no consumers, from a stage on."""
         specs = [prototype.spec for prototype in self.prototypes]
         consumed = {(each.stage, each.producer) for spec in specs for each in spec.command.references}
-        leaves = (r for r in specs if r.stage >= first_stage and (r.stage, r.name) not in consumed)
+        leaves = (
+            spec for spec in specs if spec.stage >= first_stage and (spec.stage, spec.name) not in consumed
+        )
         return list(dict.fromkeys(spec.loop or spec.address(None).name for spec in leaves))
 
     def plan(self) -> Mapping[str, object]:

@@ -56,7 +56,7 @@ def run(ctx: Context) -> Outcome:
         outcome = _apply_exit_rules(ctx, spec, place.root, outcome)
     if spec.loop and outcome.then == "skip":
         open(SHUT_DOWN, "wb").close()
-    if spec.condition and outcome.reason == "ok" and not outcome.then and payload.periodic is None:
+    if spec.condition and outcome.succeeded and payload.periodic is None:
         ctx.output(CONDITION, Value(_read_condition(render(spec.condition, inputs.counters))))
     return outcome
 
